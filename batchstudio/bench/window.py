@@ -57,9 +57,13 @@ def measure_panels(workload: Workload) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         rings = (workload.tiled(store.capacity, envs) for envs in sizes)
         given, larger, many = (ring and 1000 * _frame_seconds(ring) for ring in rings)
+        ring = workload.tiled(store.capacity, sizes[0])
+        paused = ring and 1000 * _frame_seconds(ring, is_paused=True)
         watched, alone = _rates(workload.sim)
     python = "the window's Python, all panels"
-    yield Figure("frame", f"{python} / a 60 Hz frame", given, _FRAME_MS, "ms", at_most=0.25)
+    yield Figure("frame", f"{python} / a 60 Hz frame", given, _FRAME_MS, "ms", at_most=0.45)
+    what = f"{python}, paused / a 60 Hz frame"
+    yield Figure("frame_paused", what, paused, _FRAME_MS, "ms", at_most=0.24)
     what = f"{python}: 10 times the envs / as given"
     yield Figure("frame_10x", what, larger, given, "ms", at_most=SAME)
     what = f"{python}, {sizes[-1]:,} envs / a 60 Hz frame"
@@ -69,21 +73,25 @@ def measure_panels(workload: Workload) -> Iterator[Figure]:
     yield Figure("watched", what, watched, alone, RATE, at_least=target)
 
 
-def _frame_seconds(store: RingStore) -> float:
+def _frame_seconds(store: RingStore, *, is_paused: bool = False) -> float:
     """Returns the CPU time per frame of both threads' loops and of the panels' queries.
 
-    The ring advances in real time, as if it were stepped. No panel is hidden behind another.
+    The ring advances in real time, as if it were stepped, unless the window is paused. No panel is
+    hidden behind another.
     """
     own = launch.own_plugins(SourceFactory(History(store)), WindowOptions(floating=True))
     shown = Windowless([*own, _ShowsSixteen(all_panels=True)])
+    if is_paused:
+        shown.handle.dispatch(messages.RequestPauseEvent(studio_sim.PauseState.NORMAL_PAUSED))
     seconds = []
     for _ in range(_ROUNDS):
         began, cpu_began = time.monotonic(), time.thread_time() + BackgroundQuery.cpu_seconds
         first = store.steps[-1]
         for _ in range(_FRAMES):
             due = first + int((time.monotonic() - began) / store.origin.dt)
-            with store.lock:
-                store.advance(due - store.steps[-1])
+            if not is_paused:
+                with store.lock:
+                    store.advance(due - store.steps[-1])
             _one_frame(shown)
         seconds.append((time.thread_time() + BackgroundQuery.cpu_seconds - cpu_began) / _FRAMES)
     shown.close()

@@ -1,6 +1,7 @@
 """The canvas that overlays draw on, and its settings. It does not depend on any renderer."""
 
 import dataclasses
+import itertools
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -31,8 +32,8 @@ _CHANGEABLE_FIELDS = (
     *("geom_rgba", "geom_matid", "geom_group", "geom_size"),
     *("site_rgba", "site_size", "tendon_rgba", "tendon_width"),
 )
-# The bytes of one `_SHAPE`: the kind, 11 floats from `start` to `rgba`, `geom`, and a zero `mat`.
-_PLAIN_SHAPE = struct.Struct("=q11dq72x")
+# The bytes of one `_SHAPE`: the kind and 11 floats from `start` to `rgba`, then `geom` and `mat`.
+_PLAIN_SHAPE, _NO_GEOM = struct.Struct("=q11d"), struct.pack("=q72x", -1)
 
 
 def _setting(default: _T, label: str, low: float = 0, high: float = 0, maximum: float = 0) -> _T:
@@ -216,7 +217,7 @@ class Canvas:
 
         Each is a flat tuple: the kind, the start (3), the end (3), the radius and the rgba (4).
         """
-        packed = b"".join([_PLAIN_SHAPE.pack(*shape, -1) for shape in shapes])
+        packed = _NO_GEOM.join([*itertools.starmap(_PLAIN_SHAPE.pack, shapes), b""])
         self._blocks.append(np.frombuffer(packed, _SHAPE))
 
     def _add(

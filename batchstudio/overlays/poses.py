@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import math
 import threading
 import weakref
@@ -86,7 +85,10 @@ def marker(frame: Frame, canvas: Canvas) -> None:
 def command(frame: Frame, canvas: Canvas) -> None:
     """Draws the velocity, the goal or the pose that the task has asked for."""
     _draw_velocity(frame, canvas)
-    goal, qpos = (frame.channels.get(n) for n in (channels.COMMAND_GOAL, channels.COMMAND_QPOS))
+    goal, qpos = (
+        frame.channels.get(channels.COMMAND_GOAL),
+        frame.channels.get(channels.COMMAND_QPOS),
+    )
     if goal is not None and _can_mark(goal.shape):
         _draw_markers(frame, canvas, goal, COMMANDED)
     if qpos is not None and qpos.shape == frame.channels["qpos"].shape:
@@ -280,7 +282,14 @@ def _arc(
     turn = min(max(turn, -math.pi), math.pi)
     radius = 2.2 * size
     count = math.ceil(abs(turn) / _ARC_SEGMENT)
-    angles = [heading + turn * index / count for index in range(count + 1)]
-    points = [(x + radius * math.cos(angle), y + radius * math.sin(angle), z) for angle in angles]
-    tubes = [(TUBE, *start, *end, 0.06 * size, *rgba) for start, end in itertools.pairwise(points)]
-    return [*tubes, (SPHERE, *points[-1], *points[-1], 0.13 * size, *rgba)]
+    shapes: list[_Numbers] = []
+    red, green, blue, alpha = rgba
+    width = 0.06 * size
+    x0, y0 = x + radius * math.cos(heading), y + radius * math.sin(heading)
+    for index in range(1, count + 1):
+        angle = heading + turn * index / count
+        x1, y1 = x + radius * math.cos(angle), y + radius * math.sin(angle)
+        shapes.append((TUBE, x0, y0, z, x1, y1, z, width, red, green, blue, alpha))
+        x0, y0 = x1, y1
+    shapes.append((SPHERE, x0, y0, z, x0, y0, z, 0.13 * size, red, green, blue, alpha))
+    return shapes

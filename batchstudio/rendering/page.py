@@ -24,7 +24,7 @@ from batchstudio.history.model.models import Models
 from batchstudio.history.schema import state
 from batchstudio.overlays.canvas import Canvas
 from batchstudio.overlays.registry import Choice
-from batchstudio.rendering import appearance, geoms
+from batchstudio.rendering import appearance, geoms, legend
 from batchstudio.rendering.footprint import Footprint
 
 # The distance between two envs, in sides of one, and the lines of the floor in that distance.
@@ -70,7 +70,7 @@ def as_html(
     The envs may be of several histories of one model. Each is labelled with its name and its step.
     """
     layout, placer_of = None, functools.cache(Placer)
-    copies, marks = [], []
+    copies, marks, labels = [], [], []
     for frames in steps:
         layout = layout or _Layout(frames[0].nominal_model, len(frames))
         offsets = layout.move_to(frames)
@@ -78,7 +78,9 @@ def as_html(
         for index, (frame, offset) in enumerate(zip(frames, offsets, strict=True)):
             with_static = not (index and layout.footprint.is_shared)
             placer = placer_of(frame.origin.models)
-            for mesh, fields in placer.place(frame, choice.draw(frame), offset, with_static):
+            canvas = choice.draw(frame)
+            labels += canvas.labels
+            for mesh, fields in placer.place(frame, canvas, offset, with_static):
                 found[mesh].append(fields)
         copies.append({mesh: np.array(each, _INSTANCE) for mesh, each in found.items()})
         texts = [f"{name}, step {each.step:,}" for name, each in zip(names, frames, strict=True)]
@@ -92,7 +94,7 @@ def as_html(
         for step_copies, step_marks in zip(copies, marks, strict=True):
             scene.show(step_copies, *step_marks)
             recording.insert_sleep(seconds)
-        return recording.as_html()
+        return legend.on_page(recording.as_html(), labels)
     finally:
         with contextlib.redirect_stdout(io.StringIO()):
             server.stop()

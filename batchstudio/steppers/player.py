@@ -38,6 +38,8 @@ _MAX_QUEUED_SINGLE_STEPS = 8
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
 _YIELD_SECONDS = 0.005
+# Once it has stood still for a while, one pass for each frame of the window is enough.
+_IDLE_SECONDS, _IDLE_AFTER_SECONDS = 1 / 60, 0.5
 # In lockstep, the plugin waits up to this long for a step to be due, so that each event has one.
 _MAX_WAIT_SECONDS = 0.25
 _PAUSED, _PLAYING = sim.PauseState.NORMAL_PAUSED, sim.PauseState.UNPAUSED
@@ -280,6 +282,7 @@ class Stepper(plugin.SimPlugin):
         self.controls = before.controls if before else messages.StepControlSnapshot()
         self._reported = False
         self._single_steps = 0
+        self._last_cursor, self._moved_at = player.cursor, time.monotonic()
         self._scrubber: sim_history.SimHistorySnapshot | None = None
         if before:
             player.paused, player.speed = before.player.paused, before.player.speed
@@ -290,8 +293,7 @@ class Stepper(plugin.SimPlugin):
         if player.batch is not None:
             dt = player.store.origin.dt
             player.batch.noise = Noise.of(controls.noise_scale, controls.noise_rate, dt)
-        paced = player.lockstep and not player.paused
-        time.sleep(min(player.seconds_to_step, _MAX_WAIT_SECONDS) if paced else _YIELD_SECONDS)
+        time.sleep(self._seconds_to_wait())
         if self._single_steps:
             self._single_steps -= 1
             player.step_once()
@@ -354,6 +356,14 @@ class Stepper(plugin.SimPlugin):
         # The simulation outlives the window.
         if self.player.batch is not None:
             self.player.batch.noise = Noise()
+
+    def _seconds_to_wait(self) -> float:
+        player, now = self.player, time.monotonic()
+        if not player.paused or self._single_steps or player.cursor != self._last_cursor:
+            self._last_cursor, self._moved_at = player.cursor, now
+        if player.lockstep and not player.paused:
+            return min(player.seconds_to_step, _MAX_WAIT_SECONDS)
+        return _IDLE_SECONDS if now - self._moved_at > _IDLE_AFTER_SECONDS else _YIELD_SECONDS
 
     def _warn_of_lost_noise(self) -> None:
         cause = "these rows are only played back. Branch from one to simulate it."

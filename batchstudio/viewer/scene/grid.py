@@ -12,6 +12,7 @@ from mujoco.studio import batch, batch_fields
 from batchstudio.rendering import appearance, geoms
 from batchstudio.rendering.footprint import Footprint
 from batchstudio.viewer import studio_internals
+from batchstudio.viewer.ui.memo import Memo
 
 # The size of a cell, in sides of the footprint. A robot that moves around needs more room,
 # because it also turns, and swings its limbs as it falls. So does a mounted arm, which is measured
@@ -51,6 +52,18 @@ class Grid(studio_internals.PlacedBatch):
         )
 
     def offsets(self, model: mujoco.MjModel) -> np.ndarray:
+        states, layout = self.shown_states, self.layout
+        poses = None if states is None else states.tobytes()
+        # The model gets the selected env's own values in place.
+        rest = model.qpos0.tobytes(), model.body_pos.tobytes()
+        key = model, rest, self.nsim, poses, layout.spacing, layout.columns
+        return self._kept_offsets.get(key, lambda: self._compute_offsets(model))
+
+    @functools.cached_property
+    def _kept_offsets(self) -> Memo[np.ndarray]:
+        return Memo()
+
+    def _compute_offsets(self, model: mujoco.MjModel) -> np.ndarray:
         # A batch of one env is drawn where it stands.
         if self.nsim == 1 or self.shown_states is None:
             return np.zeros((1, 3), np.float32)
