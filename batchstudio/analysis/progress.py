@@ -175,7 +175,7 @@ def when(index: RunIndex, step: int) -> str:
     count = train_step_at(index, step)
     if count is None:
         return f"step {step:,}"
-    return f"iteration {count:,}" if _iteration_steps(index) else f"step {count:,} of training"
+    return f"iteration {count:,}" if iteration_steps(index) else f"step {count:,} of training"
 
 
 def train_step_at(index: RunIndex, step: int) -> int | None:
@@ -191,7 +191,7 @@ def train_step_at(index: RunIndex, step: int) -> int | None:
     if not known:
         return None
     nearest = min(known, key=lambda each: abs(each - step))
-    if length := _iteration_steps(index):
+    if length := iteration_steps(index):
         passed = (step - part.start) // length - (nearest - part.start) // length
         return max(int(known[nearest]) + passed, 0)
     steps = sorted(known)
@@ -223,7 +223,7 @@ def checkpoint_before(index: RunIndex, step: int) -> str | None:
     return max(numbered)[1] if numbered else earlier[-1] if earlier else None
 
 
-def _iteration_steps(index: RunIndex) -> int:
+def iteration_steps(index: RunIndex) -> int:
     """Returns the steps of one of RSL-RL's iterations, or 0 for another trainer."""
     length = index.setup.settings.get(_STEPS_PER_ITERATION)
     return length if isinstance(length, int) and length > 0 else 0

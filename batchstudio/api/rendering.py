@@ -1,6 +1,5 @@
 """`render`, which makes pictures, depth maps, masks and pages of a history without a display."""
 
-import dataclasses
 import os
 import pathlib
 from collections.abc import Iterable
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks import dips
 from batchstudio.analysis.history import History, history_of
 from batchstudio.api import pages
 from batchstudio.api.runs import Clip, Run
@@ -68,8 +66,6 @@ def render(
     if history.trainer is not None:
         history = history.snapshot(history.env_ids[:1] if envs is None else envs)
     job = RenderJob(history, envs, steps, overlays, mode, camera, size)
-    if isinstance(source, Clip) and source.files.dip is not None:
-        job.findings = [dataclasses.replace(dips.finding_of(source.files.dip), title="Dip")]
     if out is None:
         return job.as_array()
     job.save(pathlib.Path(out).expanduser(), force=force)

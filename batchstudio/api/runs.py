@@ -1,5 +1,6 @@
 """`Run`: the curves and clips that a probe has kept of a whole training run. It loads no JAX."""
 
+import dataclasses
 import functools
 import os
 import pathlib
@@ -9,10 +10,12 @@ import mujoco
 import numpy as np
 
 from batchstudio import errors
+from batchstudio.analysis.checks import kept
 from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.checks.run_examination import RunExamination
 from batchstudio.analysis.history import History
 from batchstudio.api import sources
+from batchstudio.history.kept import Kept
 from batchstudio.history.origin import SETTINGS
 from batchstudio.history.region import span
 from batchstudio.history.runs.run_folder import LEARNER
@@ -30,10 +33,10 @@ class Clip:
         worst_env: The env that did worst in it, or that had the incident.
     """
 
-    def __init__(self, files: ClipFiles, reader: RunReader, model: mujoco.MjModel | None) -> None:
+    def __init__(self, files: ClipFiles, run: "Run", model: mujoco.MjModel | None) -> None:
         # This is for batchstudio's own code, not for users' programs.
         self.files = files
-        self._reader = reader
+        self._run = run
         self._model = model
         self.step = files.step
         self.why = files.why
@@ -42,7 +45,7 @@ class Clip:
     @functools.cached_property
     def tags(self) -> dict[str, Any]:
         """What was known about training at its step, such as `train_step` and `settings`."""
-        settings = dict(self._reader.settings_at(self.step))
+        settings = dict(self._run.reader.settings_at(self.step))
         return ({SETTINGS: settings} if settings else {}) | dict(self.files.tags)
 
     @functools.cached_property
@@ -55,7 +58,17 @@ class Clip:
         stored = sources.open(self.files.paths, model=self._model)
         models = stored.store.origin.models
         models.fields  # noqa: B018  (reads the fields and their changes)
-        return stored.snapshot()
+        history, files, run = stored.snapshot(), self.files, self._run
+        # This must not refer to the clip, or the rows would be freed only by the cycle collector.
+        reason = Kept(
+            self.why,
+            files.focus,
+            files.envs,
+            lambda: files.dip and kept.described(run, files.dip),
+            is_in_run=True,
+        )
+        history.store.origin = dataclasses.replace(history.store.origin, kept=reason)
+        return history
 
     @property
     def sample(self) -> list[int]:
@@ -150,7 +163,7 @@ class Run:
             )
 
     def clip(self, files: ClipFiles) -> Clip:
-        return Clip(files, self.reader, self._model)
+        return Clip(files, self, self._model)
 
     def __repr__(self) -> str:
         index = self.reader.read()

@@ -13,6 +13,7 @@ from batchstudio import errors
 from batchstudio.analysis import compare
 from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.analysis.history import History, history_of
+from batchstudio.analysis.run_axis import RunPair
 from batchstudio.api import branch_changes, branching
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation, build_batch
@@ -37,14 +38,21 @@ class SourceFactory(BatchFactory):
     """
 
     def __init__(
-        self, source: Simulation | History | Run | Recipe, ghost: Simulation | History | None = None
+        self,
+        source: Simulation | History | Run | Recipe,
+        ghost: Simulation | History | Run | None = None,
     ) -> None:
         """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
         self._simulation = source if isinstance(source, Simulation) else None
         self._first: Playable | None = None
         self._run: Run | None = None
         self._recipe = Recipe()
-        if ghost is not None:
+        if ghost is not None and isinstance(source, Run) != isinstance(ghost, Run):
+            raise errors.Error(
+                "A run and a history cannot be laid over each other. Give two runs, or in place of "
+                "the run one of its clips."
+            )
+        if ghost is not None and not isinstance(ghost, Run):
             self._simulation = None
             self._first = _compared([_fixed(history_of(each)) for each in (source, ghost)])
         elif isinstance(source, Simulation):
@@ -53,7 +61,7 @@ class SourceFactory(BatchFactory):
         elif isinstance(source, History):
             # A model that cannot be loaded is refused before a window opens.
             source.store.origin.models.of(source.env_ids[0])
-            self._first = Playable(source.store)
+            self._first = Playable(source.store, clip=_clip_of(source))
             if isinstance(source.trainer, RemoteTrainer):
                 trainer = TrainerControls(source.store, source.trainer)
                 self._first = Playable(trainer.store, trainer=trainer)
@@ -67,7 +75,7 @@ class SourceFactory(BatchFactory):
             raise errors.Error(
                 f"Give a Simulation, a History or a Run, not {type(source).__name__}."
             )
-        self.run = self._run
+        self.run = RunPair(self._run, ghost) if self._run and isinstance(ghost, Run) else self._run
         self.path = task_loader.model_file(self._recipe.task)
         self.title = "scene" if self._first is None else self._first.store.origin.task
 
@@ -147,6 +155,22 @@ def _first_clip(run: Run) -> ClipFiles:
         clip for why in (run_folder.INCIDENT, run_folder.DIP) for clip in clips if clip.why == why
     )
     return next(firsts, clips[-1])
+
+
+def _clip_of(history: History) -> ClipFiles | None:
+    """Describes rows that were copied out of a run's clip. It is None for any other rows."""
+    origin, last = history.store.origin, history.store.steps.stop - 1
+    if (kept := origin.kept) is not None:
+        why, focus, envs = kept.why, kept.step, kept.envs_among(history.env_ids)
+    elif origin.sample is not None:
+        # The probe's own files, and the copies of earlier releases, do not say why.
+        why, focus = run_folder.INCIDENT if origin.incident else run_folder.PERIODIC, last
+        is_ranked = not origin.incident and history.channels.get("reward") == ()
+        envs = [hit.env for hit in history.rank("reward", "mean", 1)] if is_ranked else []
+    else:
+        return None
+    envs = envs or history.env_ids[:1]
+    return ClipFiles(last, why, origin.tags, (), envs, focus, rows=len(history.steps))
 
 
 def _playable_of(batch: Batch) -> Playable:

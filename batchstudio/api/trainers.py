@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import pathlib
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 import mujoco
 
@@ -24,6 +25,13 @@ Sockets = Mapping[str, pathlib.Path]
 
 # A rank that is not read, and does not answer in this time, is left running.
 _OTHER_RANK_SECONDS = 2.0
+_POLL_SECONDS = 0.25
+# A job's ranks make their probes at about the same time.
+_RANKS_SECONDS = 1.0
+_START_HINT = (
+    "Start it with `batchstudio run -- COMMAND`, or give its script a batchstudio.Probe. If a "
+    "scheduler has started it, go to the host that it has printed, and give the path of its socket."
+)
 _TUNNEL_HINT = (
     "Attach on the host that the trainer has printed. If the socket is forwarded, check the "
     "tunnel, and the path that the trainer has printed."
@@ -62,27 +70,37 @@ def attach(sockets: Sockets, model: mujoco.MjModel | None, timeout: float) -> Hi
 
 
 def find(name: str | None) -> Sockets:
-    """Returns a trainer's sockets, given its name or a socket's path. None means the only one."""
+    """Returns the sockets, if any, of a trainer's name or path. None means the only trainer."""
     if name is not None and (found := _sockets_at(name, pathlib.Path(name).expanduser())):
         return found
     running = address.running()
-    if name is None and len({address.without_rank(each) for each in running}) == 1:
-        return running
-    if name is not None and (ranks := address.ranks_of(name, running)):
-        return ranks
-    if name is not None and os.sep in name:
-        raise errors.Error(f"There is no socket at {name}. {_TUNNEL_HINT}")
-    if not running:
-        offer = (
-            "None is running as this user. Start it with `batchstudio run -- COMMAND`, or give its "
-            "script a batchstudio.Probe. If a scheduler has started it, go to the host that it has "
-            "printed, and give the path of its socket."
-        )
-        named = f" named {name!r}" if name else ""
-        raise errors.Error(f"There is no trainer{named}. {offer}")
-    if name is None:
+    if name is not None:
+        return address.ranks_of(name, running)
+    if len({address.without_rank(each) for each in running}) > 1:
         raise errors.Error(f"Several trainers are running. Name one: {', '.join(running)}.")
-    raise errors.unknown("trainer", name, running)
+    return running
+
+
+def wait_for(name: str | None, say: Callable[[str], object]) -> Sockets:
+    """Like `find`, but waits until there is such a trainer, and says so once.
+
+    The name may be mistyped, so it also says which other trainers are running, or start meanwhile.
+    """
+    if found := find(name):
+        return found
+    what, hint = f"a trainer named {name!r}" if name else "a trainer", _START_HINT
+    if name is not None and os.sep in name:
+        what, hint = f"a socket at {name}", _TUNNEL_HINT
+    say(f"Waiting for {what}. Ctrl-C ends this. {hint}")
+    named: set[str] = set()
+    while not (found := find(name)):
+        others = {address.without_rank(each) for each in address.running()} if name else named
+        if others - named and name not in others:
+            say(f"Running now: {', '.join(sorted(others))}.{errors.suggestion(name, others)}")
+            named |= others
+        time.sleep(_POLL_SECONDS)
+    time.sleep(_RANKS_SECONDS)
+    return find(name) or found
 
 
 def sockets_named(source: str | os.PathLike[str], path: pathlib.Path) -> Sockets:

@@ -25,7 +25,7 @@ def view(
     minimal: bool = False,
     launchers: Iterable[Launcher] = (),
     breakpoints: Breakpoint | Iterable[Breakpoint] = (),
-    ghost: Simulation | History | None = None,
+    ghost: Simulation | History | Run | None = None,
 ) -> None:
     """Shows a simulation, a history or a run, until the window is closed or Ctrl-C is pressed.
 
@@ -43,6 +43,7 @@ def view(
         breakpoints: Conditions that pause a running source: text such as `reward < -1`, or for a
             simulation a JAX function `fn(channels) -> bool` of one env.
         ghost: A second history to compare with, drawn as a ghost. Both are shown as they are now.
+            For a run, it is a second run, whose curves are laid over the first's.
     """
     # Imported here, so that Studio and ImGui are loaded only when a window is opened.
     from batchstudio.viewer.hosts import launch

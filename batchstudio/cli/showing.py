@@ -39,14 +39,16 @@ def view(parsed: argparse.Namespace) -> None:
 
 def add_replay_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
-    parser.add_argument("--ghost", metavar="B", help="a second recording, to draw as a ghost")
+    parser.add_argument(
+        "--ghost", metavar="B", help="a second recording or run, to lay over the first"
+    )
     arguments.add_window(parser)
 
 
 def replay(parsed: argparse.Namespace) -> None:
     window = arguments.window(parsed)
     source = arguments.run_or_source(parsed)
-    ghost = None if parsed.ghost is None else arguments.source(parsed, parsed.ghost)
+    ghost = None if parsed.ghost is None else arguments.run_or_source(parsed, parsed.ghost)
     from batchstudio.analysis.history import History
 
     if isinstance(source, History):
@@ -69,23 +71,26 @@ def attach(parsed: argparse.Namespace) -> None:
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     window = arguments.window(parsed)
     from batchstudio.api import sources, trainers
+    from batchstudio.link import address
     from batchstudio.link.client import BusyError
 
-    sockets = trainers.find(parsed.name)
-    name = ", ".join(sockets)
-    if len(sockets) > 1:
-        errors.say(f"Joining the ranks {name}. To see only one, give its name.", sys.stderr)
     model = parsed.model and sources.model_of(parsed.model)
+    sockets = trainers.wait_for(parsed.name, lambda text: errors.say(text, sys.stderr))
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
     window = launch.prepare(window)
     factory = None
-    said_waiting = False
+    job, said_waiting = parsed.name or address.without_rank(next(iter(sockets))), False
     while factory is None:
+        # More of its ranks may have come meanwhile.
+        sockets = trainers.find(job) or sockets
         with contextlib.suppress(BusyError):
             factory = SourceFactory(trainers.attach(sockets, model, _ATTACH_TIMEOUT_SECONDS))
         if factory is None and not said_waiting:
             said_waiting = True
-            errors.say(f"Waiting for {name} to step. It may be compiling.", sys.stderr)
+            errors.say(f"Waiting for {job} to step. It may be compiling.", sys.stderr)
+    if len(sockets) > 1:
+        ranks = ", ".join(sockets)
+        errors.say(f"Joining the ranks {ranks}. To see only one, give its name.", sys.stderr)
     launch.run(factory, window)

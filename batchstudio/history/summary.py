@@ -50,6 +50,7 @@ def of(store: Store) -> dict[str, Any]:
         "num_envs": len(envs),
         "env_ids": store.env_ids.tolist(),
         "sample": store.env_ids[store.sample].tolist(),
+        "kept": origin.kept and origin.kept.to_json(),
         "first_step": steps.start,
         "num_steps": len(steps),
         "dt": origin.dt,
@@ -109,6 +110,7 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
         "task": f"{found['task']} on {found['backend']}",
         **({"paused": f"by {' and '.join(paused_by)}"} if paused_by else {}),
         "envs": f"{found['num_envs']:,}: {span(np.array(found['env_ids']))}",
+        **({"kept": _kept_text(found)} if found["kept"] else {}),
         "steps": f"{len(steps):,}: {span(steps)}, {dt:g} s each, {seconds:,.6g} s in all",
         **({"tags": tags} if (tags := tags_text(found["tags"])) else {}),
         **TrainingSetup.from_json(found).lines(),
@@ -120,6 +122,13 @@ def lines(found: dict[str, Any]) -> dict[str, str]:
             f"{name}{shape or ''}".replace(" ", "") for name, shape in shapes.items()
         ),
     }
+
+
+def _kept_text(found: dict[str, Any]) -> str:
+    kept, drawn = found["kept"], len(found["sample"])
+    worst = "".join(f", whose worst env is {env}" for env in kept["envs"][:1])
+    text = f"as a run's {kept['why']} clip{worst}, at step {kept['step']:,}; "
+    return text + f"{drawn or 'none'} of these envs were drawn at random, to stand for the batch"
 
 
 def table(words: dict[str, str]) -> str:

@@ -69,6 +69,8 @@ def telling_envs(history: History, named: Iterable[int | None]) -> dict[int, str
     Those are the `named` ones, or else the first. A run's clip adds its worst, and a usual one.
     """
     envs = [env for env in named if env is not None and env in history.env_ids]
+    if kept := history.store.origin.kept:
+        envs += kept.envs_among(history.env_ids)[:1]
     if sample := history.store.origin.sample:
         hits = history.rank("reward", "mean", _MAX_ENVS) if "reward" in history.channels else []
         envs += [hit.env for hit in hits]

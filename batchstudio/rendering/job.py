@@ -6,13 +6,13 @@ import json
 import math
 import pathlib
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from batchstudio import errors
-from batchstudio.analysis.checks.registry import NOTE, Finding
+from batchstudio.analysis.checks.registry import NOTE
 from batchstudio.analysis.history import History
 from batchstudio.base import long_jobs, validation
 from batchstudio.history import region
@@ -37,13 +37,7 @@ _GIF_BYTES_PER_PIXEL = 2
 
 
 class RenderJob:
-    """The pictures of one call of `render`. The constructor checks the arguments.
-
-    Attributes:
-        findings: What a page is to say beside the history's own findings, such as a run's dip.
-    """
-
-    findings: Sequence[Finding] = ()
+    """The pictures of one call of `render`. The constructor checks the arguments."""
 
     def __init__(
         self,
@@ -139,7 +133,7 @@ class RenderJob:
         from batchstudio.rendering import document, page
 
         history = self._history
-        findings = [*self.findings, *history.explain()]
+        findings = history.explain()
         named = {env: f"env {env}" for env in self._envs}
         if not self._has_own_envs:
             named = document.telling_envs(history, [f.env for f in findings if f.severity != NOTE])

@@ -83,8 +83,6 @@ def viewed(monkeypatch, tmp_path):
         ("--backend mjz", "Did you mean 'mjx'?"),
         ("--viewer studio", "no display"),
         ("--overlays command,comet", "Unknown overlay 'comet'"),
-        ("attach", "There is no trainer."),
-        ("attach ppo", "no trainer named 'ppo'"),
         ("--num-envs 3 --devices 0", "--devices must be"),
         ("--num-hosts 2", "--distributed HOST:PORT"),
         ("--port 70000", "65535"),

@@ -53,7 +53,6 @@ REFUSALS = {
     "replay a --model gone.xml": "does not exist",
     "replay a --port 0": "--port must be",
     "attach --viewer wb": "Did you mean 'web'?",
-    "attach nobody": "no trainer",
     "info gone.zarr": "does not exist",
     "explain a --env 99": "Env 99 is not in",
     "compare a gone.zarr": "does not exist",

@@ -58,3 +58,14 @@ def test_a_mistake_or_a_lone_clip_gets_one_message(table, capsys):
     }.items():
         assert cli.main(shlex.split(words)) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_saved_incident_says_which_env_met_the_condition(tmp_path, capsys):
+    table = logged.rows(100)
+    table["reward"][60, 4] = -9
+    logged.log(tmp_path / "run", table, when="reward < -5")
+    assert cli.main(["save", str(tmp_path / "run"), "--out", str(tmp_path / "one.zip")]) == 0
+    (found,) = (f for f in bs.open(tmp_path / "one.zip").explain() if f.kind == "incident")
+    assert (found.env, found.step) == (4, 60) and "met the probe's condition" in found.text
+    assert cli.main(["info", str(tmp_path / "one.zip")]) == 0
+    assert "as a run's incident clip, whose worst env is 4" in capsys.readouterr().out

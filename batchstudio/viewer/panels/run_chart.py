@@ -1,9 +1,12 @@
-"""Turns one curve of a run into the lines of a chart, so that even a short sag shows in it."""
+"""Turns a run's curves into the lines of charts, so that even a short sag shows in them."""
 
 import numpy as np
 
+from batchstudio.analysis import run_axis
+from batchstudio.analysis.checks import learner
 from batchstudio.history.ring.totals import BIN_STEPS, EPISODE_LENGTH
 from batchstudio.history.runs import fine_curves
+from batchstudio.history.runs.run_folder import LEARNER
 from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.history.schema.channels import REWARD_TERMS
 from batchstudio.viewer.panels.chart import COLOURS, Curves, Series
@@ -11,13 +14,28 @@ from batchstudio.viewer.ui import widgets
 
 _MIN_COLUMNS = 512
 _COLOURS = COLOURS[0], widgets.faded(COLOURS[3], 0.7)
+_LEARNERS = [LEARNER + name for name in (learner.STD, learner.VALUE_LOSS, learner.KL)]
+_DEFAULT_LEARNERS = 2
+# A curve of the learner's that spans more than this factor gets a logarithmic axis.
+_MAX_LINEAR_SPAN = 100
 
 
 def names_of(index: RunIndex) -> list[str]:
-    """Returns the curves on offer: the reward, the episodes, the reward's terms, and the rest."""
+    """Returns the curves on offer: the reward, the episodes, the learner's, the terms, the rest."""
     names = [*index.curve_names, *index.fine.curves.keys() & {fine_curves.FAILED}]
-    first = "reward", fine_curves.FAILED, EPISODE_LENGTH
-    return sorted(names, key=lambda n: (*(n != e for e in first), not n.startswith(REWARD_TERMS)))
+    first, groups = (
+        ("reward", EPISODE_LENGTH, fine_curves.FAILED, *_LEARNERS),
+        (LEARNER, REWARD_TERMS),
+    )
+    return sorted(
+        names, key=lambda n: (*(n != e for e in first), *(not n.startswith(e) for e in groups))
+    )
+
+
+def defaults_among(names: list[str]) -> list[str]:
+    """Returns the curves that are shown until the user chooses."""
+    of_learner = [name for name in names if name.startswith(LEARNER)][:_DEFAULT_LEARNERS]
+    return [name for name in names if name in ("reward", EPISODE_LENGTH, *of_learner)] or names[:1]
 
 
 def curves_of(index: RunIndex, name: str) -> Curves:
@@ -25,15 +43,23 @@ def curves_of(index: RunIndex, name: str) -> Curves:
 
     The band is that of the point which covers the column. Each line has its worst value there.
     """
-    last = max([1, *(each.step for each in (*index.points[-1:], *index.clips[-1:]))])
+    last = run_axis.last_step(index)
     stride = max(last // max(_MIN_COLUMNS, 2 * len(index.points)), BIN_STEPS)
     steps = range(0, last + stride, stride)
     covered = np.minimum(steps, last)
-    points = np.searchsorted(index.steps, covered)
-    bands = np.vstack([index.curve(name), np.full((1, 3), np.nan)])[points]
+    # Only a point that follows an update has the learner's curves.
+    is_learners = name.startswith(LEARNER)
+    has = np.array([name in point.curves or not is_learners for point in index.points], bool)
+    values = np.vstack([index.curve(name)[has], np.full((1, 3), np.nan)])
+    bands = values[np.searchsorted(index.steps[has], covered)]
     # No point covers the steps that a resume skips.
     starts = np.array([*(point.step - point.rows for point in index.points), last])
-    bands[covered <= starts[points]] = np.nan
+    bands[covered <= starts[np.searchsorted(index.steps, covered)]] = np.nan
+    if is_learners:
+        finite = values[np.isfinite(values)]
+        is_wide = len(finite) > 0 and 0 < _MAX_LINEAR_SPAN * finite.min() < finite.max()
+        line = Series("", bands[:, 1], _COLOURS[0])
+        return Curves(steps, [line], logarithmic=bool(is_wide), marks_gaps=False)
 
     columns = (index.fine.steps + stride // 2) // stride
     worst = np.fmax if name == fine_curves.FAILED else np.fmin
@@ -42,7 +68,7 @@ def curves_of(index: RunIndex, name: str) -> Curves:
         line = np.full(len(steps), np.nan)
         worst.at(line, columns.clip(0, len(steps) - 1), values)
         series.append(Series(label, line, colour))
-    series = series or [Series("", bands[:, 1], widgets.ACCENT)]
+    series = series or [Series("", bands[:, 1], _COLOURS[0])]
     return Curves(steps, series, bands if name in index.curve_names else None, marks_gaps=False)
 
 

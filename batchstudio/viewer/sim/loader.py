@@ -15,6 +15,7 @@ from mujoco.studio import messages, plugin
 from batchstudio import errors
 from batchstudio.analysis.history import History
 from batchstudio.history.runs import run_folder
+from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.schema import state
 from batchstudio.rl.policies.checkpoints import StoredPolicy
 from batchstudio.steppers import placement
@@ -63,6 +64,8 @@ class _BranchPoint(NamedTuple):
     loaded: _LoadedBatch
     breakpoints: list[Breakpoint]
     event: BranchEvent | None
+    cursor: int
+    was_paused: bool
 
 
 class Loader(plugin.SimPlugin):
@@ -95,7 +98,7 @@ class Loader(plugin.SimPlugin):
         if self.handle.model is None:
             self._loaded = _LoadedBatch(self._factory.first(), self._factory.path)
             self._show_loaded()
-            self._go_to_worst_env()
+            self._go_to_worst_env(self._loaded.playable.clip)
 
     @messages.handler(priority=messages.Priority.INTERNAL + 1)
     def _on_load(self, event: messages.LoadModelEvent) -> bool:
@@ -111,7 +114,7 @@ class Loader(plugin.SimPlugin):
         self._register([])
         self._branching = self._opening = None
         while self._branch_points:
-            self._loaded, self._breakpoints, _ = self._branch_points.pop()
+            self._loaded, self._breakpoints, *_ = self._branch_points.pop()
         self._wanted = _ModelRequest(
             event.model, event.path, studio_internals.is_keeping_state(self.handle)
         )
@@ -165,12 +168,17 @@ class Loader(plugin.SimPlugin):
     @messages.handler(priority=messages.Priority.LIBRARY)
     def _on_back(self, _: BackEvent) -> None:
         if self._branch_points:
-            self._loaded, self._breakpoints, event = self._branch_points.pop()
-            self._branching = None
+            self._loaded, self._breakpoints, event, cursor, was_paused = self._branch_points.pop()
+            self._branching = self._opening = None
             self._show_loaded()
             self.handle.send_to_viewer(NoticeEvent(""))
-            if event is not None:
-                assert self._player is not None
+            assert self._player is not None
+            if event is None:
+                # The window itself restores the grid and the selection.
+                self._player.seek(cursor)
+                if not was_paused:
+                    self._player.play()
+            else:
                 self._player.seek(event.arguments["step"])
                 self.handle.send_to_viewer(JumpEvent(self._loaded.playable.store, event.position))
 
@@ -179,8 +187,9 @@ class Loader(plugin.SimPlugin):
         if self._opening is not None:
             self._opening.cancel()
         self._opening, self._step_in_clip = None, event.step
-        if self._loaded is not None and self._loaded.playable.clip == event.clip:
-            self._go_to_worst_env()
+        shown = self._loaded and self._loaded.playable.clip
+        if shown and (shown.paths, shown.why) == (event.clip.paths, event.clip.why):
+            self._go_to_worst_env(event.clip)
         else:
             self._opening = jobs.start(lambda: self._factory.opened(event.clip))
 
@@ -207,7 +216,7 @@ class Loader(plugin.SimPlugin):
         except errors.Error as error:
             self.handle.send_to_viewer(BranchFailedEvent(str(error)))
             return
-        self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, event))
+        self._branch_points.append(self._here(event))
         self._loaded = _LoadedBatch(playable, self._loaded.path)
         self._breakpoints = []
         self._show_loaded()
@@ -225,7 +234,7 @@ class Loader(plugin.SimPlugin):
         except errors.Error as error:
             self.handle.send_to_viewer(NoticeEvent(str(error)))
             return
-        self._branch_points.append(_BranchPoint(self._loaded, self._breakpoints, None))
+        self._branch_points.append(self._here(None))
         if playable.clip is not None:
             first = self._branch_points[0]._replace(event=None)
             self._branch_points = [first] if first.loaded.playable.trainer else []
@@ -233,12 +242,17 @@ class Loader(plugin.SimPlugin):
         self._branching = self._wanted = None
         self._show_loaded()
         self.handle.send_to_viewer(NoticeEvent(""))
-        self._go_to_worst_env()
+        self._go_to_worst_env(playable.clip)
 
-    def _go_to_worst_env(self) -> None:
+    def _here(self, event: BranchEvent | None) -> _BranchPoint:
+        assert self._loaded is not None and self._player is not None
+        player = self._player
+        return _BranchPoint(self._loaded, self._breakpoints, event, player.cursor, player.paused)
+
+    def _go_to_worst_env(self, clip: ClipFiles | None) -> None:
         """Selects a clip's worst env. With no step asked for, only a periodic clip plays."""
         assert self._loaded is not None and self._player is not None
-        store, clip = self._loaded.playable.store, self._loaded.playable.clip
+        store = self._loaded.playable.store
         if clip is None:
             return
         if self._step_in_clip is not None:

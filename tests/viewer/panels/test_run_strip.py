@@ -1,5 +1,6 @@
 """A run in the window: from a recording, from a folder of incidents, and beside its trainer."""
 
+import shutil
 import threading
 from unittest import mock
 
@@ -8,10 +9,12 @@ import pytest
 from mujoco.studio.dear_imgui import dear_imgui as imgui
 
 import batchstudio as bs
+from batchstudio.api.source_factory import SourceFactory
 from batchstudio.history.runs import fine_curves
 from batchstudio.history.runs.fine_curves import FineCurves
 from batchstudio.history.runs.run_folder import Point
 from batchstudio.history.runs.run_index import ClipFiles, RunIndex
+from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import run_chart
 from batchstudio.viewer.ui.widgets import Widgets
 from tests.support import logged
@@ -34,14 +37,14 @@ def test_a_run_opens_on_its_incident_and_keys_go_from_clip_to_clip(show, tmp_pat
     (dip,) = (clip for clip in clips if clip.why == "dip")
     window = show(run)
     window.until(lambda: window.controls.run.index.clips and window.report.step == 700)
-    assert (window.controls.selected_env, window.controls.run.name) == (9, "reward")
+    assert window.controls.selected_env == 9
     press_with_shift(window, imgui.Key.RightArrow)
     wait_for_clip(window, 799)
     assert window.controls.selected_env == last.worst_env and not window.report.paused
     window.controls.go_to_clip(-1)
     press_with_shift(window, imgui.Key.LeftArrow)
     wait_for_clip(window, before_incident.step)
-    window.controls.run.open_event(500)
+    window.controls.run.show_finding(bs.Finding("dip", "warning", "It dipped.", step=500))
     wait_for_clip(window, dip.step)
     assert window.controls.selected_env == 5 and window.report.paused
     assert 500 <= window.report.step < 530
@@ -79,11 +82,18 @@ def test_attach_shows_the_run_so_far_and_comes_back_to_the_trainer(show, tmp_pat
         try:
             window = show(bs.open("logging"))
             window.until(lambda: len(window.controls.run.index.clips) >= 2)
+            window.controls.select(4)
+            window.pause_at(held := window.report.steps[20])
             window.controls.run.open(window.controls.run.index.nearest_clip(120))
             wait_for_clip(window, 99)
             assert window.controls.trainer is None
             window.controls.go_back()
             window.until(lambda: window.controls and window.controls.trainer)
+            window.frame(10)
+            assert (window.controls.selected_env, window.report.step) == (4, held)
+            assert window.report.paused
+            window.controls.follow_trainer(Mode.LIVE)
+            window.agree()
             seen = window.report.steps[-1]
             window.until(lambda: window.report.steps[-1] > seen)
             assert window.controls.run.neighbour(1) is None
@@ -92,19 +102,24 @@ def test_attach_shows_the_run_so_far_and_comes_back_to_the_trainer(show, tmp_pat
             trainer.join()
 
 
-def click_curve(window, step):
-    """Presses the mouse on the strip's chart at a step, since ImGui itself cannot be fed."""
-    last = run_chart.curves_of(window.controls.run.index, "reward").steps[-1]
-    area = Widgets.area
+def point_at(window, x, y, click=False):
+    """Puts the mouse on the strip, since ImGui itself cannot be fed. Returns the tip there."""
+    area, tips = Widgets.area, [""]
 
-    def pressed(ui, key, *others):
+    def hovered(ui, key, *others):
         found = area(ui, key, *others)
-        mouse = found.x + found.width * step / last, found.y + found.height / 2
-        return found._replace(mouse=mouse, pressed=True, hovered=True) if key == "run" else found
+        there = found._replace(mouse=(x, y), hovered=True, pressed=click, clicked=click)
+        return there if key == "run" else found
 
-    with mock.patch.object(Widgets, "area", pressed):
-        window.frame(2)
+    with mock.patch.multiple(Widgets, area=hovered, popup=lambda _, text: tips.append(text)):
+        window.frame()
     window.frame(2)
+    return " ".join(tips[-1].split())
+
+
+def click_curve(window, step):
+    lanes = window.controls.run.lanes
+    point_at(window, lanes.x_of(step), lanes.top + 5, click=True)
 
 
 def test_a_click_on_a_sag_opens_its_rows_on_its_worst_env(show, tmp_path):
@@ -155,13 +170,77 @@ def test_the_mark_of_a_resume_says_what_it_is(show, tmp_path):
         run = logged.log(tmp_path, logged.rows(150), log_every=100)
     window = show(run)
     window.until(lambda: window.controls.run.index.marks)
-    (mark,), area, tips = window.controls.run.index.marks, Widgets.area, []
+    window.frame(2)
+    (mark,), lanes = window.controls.run.index.marks, window.controls.run.lanes
+    assert point_at(window, lanes.x_of(mark.step), lanes.bottom + 5) == mark.text
 
-    def hovered(ui, key, *others):
-        found = area(ui, key, *others)
-        mouse = found.x + found.width * mark.step / 352, found.y
-        return found._replace(mouse=mouse, hovered=True) if key == "clips" else found
 
-    with mock.patch.multiple(Widgets, area=hovered, popup=lambda _, text: tips.append(text)):
-        window.frame()
-    assert [" ".join(tip.split()) for tip in tips] == [mark.text]
+def trained(folder, per_step, dips=()):
+    """Returns a run of 800 steps, in each of which the trainer counts `per_step`."""
+    table = logged.rows(800, dips=dips)
+    with bs.Probe(logged.MODEL, history=1.0, dt=logged.DT, log=folder, log_every=200) as probe:
+        for step in range(800):
+            probe.tag(train_step=per_step * step)
+            probe.log_learner(entropy=2.0, value_loss=0.5, action_std=float(per_step))
+            probe.record({name: each[step] for name, each in table.items()})
+    return bs.Run(folder)
+
+
+def test_curves_come_and_go_and_a_findings_mark_opens_its_clip(show, tmp_path):
+    window = show(trained(tmp_path, 10, [range(300, 330)]))
+    strip = window.controls.run
+    window.until(lambda: strip.findings)
+    strip.open(strip.index.clips[-1])
+    wait_for_clip(window, 799)
+    first, *others = strip.names
+    assert first == "reward"
+    assert others == ["episodes/length", "learner/action_std", "learner/value_loss"]
+    lanes = strip.lanes
+    assert point_at(window, 0, lanes.top + 5, click=True) == "Remove reward"
+    strip.add("learner/entropy")
+    assert strip.names == [*others, "learner/entropy"]
+
+    (dip,) = (each for each in strip.findings if each.kind == "dip")
+    x = lanes.left + (lanes.x_of(799) - lanes.left) * 300 / 799
+    assert point_at(window, x, lanes.top - 5, click=True) == f"Dip (warning) {dip.text}"
+    window.until(lambda: window.controls and 300 <= window.report.step < 330)
+    window.until(lambda: window.controls.selected_env == 5)
+    assert strip.finding == dip and strip.names[0] == "reward"
+    lanes = strip.lanes
+    window.frame(3)
+    assert strip.lanes is lanes
+
+
+def test_two_runs_are_aligned_in_their_trainers_steps(show, tmp_path):
+    slow, fast = trained(tmp_path / "a" / "log", 10), trained(tmp_path / "b" / "log", 20)
+    window = show(SourceFactory(slow, fast))
+    strip = window.controls.run
+    window.until(lambda: strip.names)
+    window.frame(2)
+    assert strip.run.names == ["a/log", "b/log"]
+    x = strip.lanes.x_of(600)
+    assert strip.lanes.step_at(x, run=1) == pytest.approx(300, abs=1)
+    tip = point_at(window, x, strip.lanes.top + 5)
+    assert "step 6,000 of training" in tip and "action_std: 10 / 20" in tip
+    assert "action_std: none / 20" in point_at(
+        window, x + 2 * (x - strip.lanes.left) / 3, strip.lanes.top + 5
+    )
+    with pytest.raises(bs.Error, match="Give two runs"):
+        SourceFactory(slow, fast.clips[0].history)
+
+
+def test_a_saved_clip_of_a_dip_opens_on_its_worst_env_and_explains_itself(show, tmp_path):
+    run = logged.log(tmp_path / "run", logged.rows(600, dips=[range(300, 330)]), log_every=200)
+    (clip,) = (each for each in run.clips if each.why == "dip")
+    (told,) = (each for each in run.explain() if each.kind == "dip")
+    clip.history.save(tmp_path / "first.zip")
+    shutil.rmtree(run.path)
+    bs.open(tmp_path / "first.zip").save(tmp_path / "second.zip", envs=[1, 5, 7])
+    history = bs.open(tmp_path / "second.zip")
+    (dip,) = (each for each in history.explain() if each.kind == "dip")
+    assert (dip.env, dip.severity) == (5, "warning") and 300 <= dip.step < 330
+    assert told.text.partition(" Look at")[0] in dip.text and "Look at" not in dip.text
+    window = show(history)
+    window.until(lambda: window.controls.selected_env == 5)
+    assert window.report.paused and window.report.step == dip.step
+    assert window.report.clip.why == "dip"
