@@ -19,8 +19,8 @@ from batchstudio.viewer.panels.chart import COLOURS, Curves, Drawing, Scale
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Widgets
 
-RUN_COLOURS = COLOURS[0], COLOURS[1]
-"""The colours of a run and of its ghost."""
+RUN_COLOURS = COLOURS[0], COLOURS[3]
+"""The colours of a run and of its ghost. Orange and red are for the marks."""
 CLIP_MARKS = {
     run_folder.PERIODIC: (widgets.MUTED, 0.18),
     run_folder.DIP: (widgets.WARNING, 0.32),
