@@ -21,6 +21,7 @@ from batchstudio.history.region import Indices, span
 from batchstudio.history.schema import state
 from batchstudio.overlays.registry import Choice
 from batchstudio.rendering import capture, video
+from batchstudio.rendering.legend import on_picture
 from batchstudio.rendering.video import Frames, Playback
 
 _PAGE_SUFFIX = ".html"
@@ -167,14 +168,13 @@ class RenderJob:
         with contextlib.closing(capture.Capture(self._models, width, height)) as renderer:
             for frames in self._frames():
                 whole: Any = None
-                for index, frame in enumerate(frames):
-                    tile = renderer.render(
-                        frame, self._camera, self._mode, self._choice.draw(frame)
-                    )
+                canvases = [self._choice.draw(frame) for frame in frames]
+                for index, (frame, canvas) in enumerate(zip(frames, canvases, strict=True)):
+                    tile = renderer.render(frame, self._camera, self._mode, canvas)
                     if whole is None:
                         far = self.model.vis.map.zfar * self.model.stat.extent
                         blank = {"rgb": 0, "depth": far}.get(self._mode, capture.BACKGROUND)
                         whole = np.full((*self._size[::-1], *tile.shape[2:]), blank, tile.dtype)
                     row, column = divmod(index, self._columns)
                     whole[row * height :, column * width :][:height, :width] = tile
-                yield whole
+                yield on_picture(whole, (label for each in canvases for label in each.labels))
