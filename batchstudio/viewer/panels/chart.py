@@ -93,7 +93,7 @@ class Scale(NamedTuple):
         return bottom - (bottom - top) * shares
 
 
-class Drawing:
+class ChartShapes:
     """Boxes, lines and texts whose pixels are computed once, to be drawn in many frames."""
 
     def __init__(self, ui: Widgets) -> None:
@@ -166,7 +166,7 @@ class Chart:
         self.hovered: int | None = None
         self.emphasised = ""
         self._layout_key: object = None
-        self._layout: tuple[Drawing, Scale] | None = None
+        self._layout: tuple[ChartShapes, Scale] | None = None
 
     def draw(
         self, ui: Widgets, key: str, curves: Curves | None, cursor: int, height: float
@@ -184,15 +184,15 @@ class Chart:
         if self._layout is None or self._layout_key != layout_key:
             self._layout_key = layout_key
             self._layout = self._laid_out(ui, area, curves, top, bottom)
-        (drawing, scale), steps = self._layout, curves.steps
+        (shapes, scale), steps = self._layout, curves.steps
         index = round(min(max((area.mouse[0] - area.x) / area.width, 0), 1) * (len(steps) - 1))
         self.hovered = index if area.hovered else None
         if area.hovered:
             values = np.array([each.values[index] for each in curves.series])
             self._describe(ui, curves, index, scale.pixels(values, top, bottom) - area.mouse[1])
-        drawing.draw(paint)
+        shapes.draw(paint)
         if self.emphasised:
-            drawing.emphasise(paint, self.emphasised, ink)
+            shapes.emphasise(paint, self.emphasised, ink)
             self.emphasised = ""
         if cursor >= steps.start:
             share = min((cursor - steps.start) / max(steps[-1] - steps.start, 1), 1)
@@ -215,23 +215,23 @@ class Chart:
 
     def _laid_out(
         self, ui: Widgets, area: Area, curves: Curves, top: float, bottom: float
-    ) -> tuple[Drawing, Scale]:
-        drawing, scale, steps, dt = Drawing(ui), Scale.of(curves), curves.steps, self._dt
+    ) -> tuple[ChartShapes, Scale]:
+        shapes, scale, steps, dt = ChartShapes(ui), Scale.of(curves), curves.steps, self._dt
         below = area.y + area.height
         for y, text in zip((below - ui.em, area.y), scale.labels(), strict=False):
-            drawing.add_text(area.x + 3, y, text)
+            shapes.add_text(area.x + 3, y, text)
         if dt is not None:
             widest, grid = ui.text_width(format_seconds(steps[-1] * dt, dt)) + 1.5 * ui.em, []
             for step, text in time_ticks(steps[0], steps[-1], dt, area.width / widest):
                 x = round(area.x + area.width * (step - steps[0]) / max(len(steps) - 1, 1))
                 width = ui.text_width(text)
                 left = min(max(x - width / 2, area.x), area.x + area.width - width)
-                drawing.add_text(left, below, text)
+                shapes.add_text(left, below, text)
                 grid.append((x, top, x + 1, bottom))
-            drawing.add_boxes(grid, widgets.faded(ui.text_colour, 0.08))
+            shapes.add_boxes(grid, widgets.faded(ui.text_colour, 0.08))
         xs = area.x + np.linspace(0, area.width, len(steps))
-        drawing.add_curves(curves, xs, scale, top, bottom)
-        return drawing, scale
+        shapes.add_curves(curves, xs, scale, top, bottom)
+        return shapes, scale
 
 
 def _without_spikes(bands: np.ndarray) -> np.ndarray:

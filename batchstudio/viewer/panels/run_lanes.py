@@ -15,7 +15,7 @@ from batchstudio.analysis.checks.registry import FAULT, NOTE, SEVERITIES, WARNIN
 from batchstudio.history.runs import run_folder
 from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.viewer.panels import chart, run_chart
-from batchstudio.viewer.panels.chart import COLOURS, Curves, Drawing, Scale
+from batchstudio.viewer.panels.chart import COLOURS, ChartShapes, Curves, Scale
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Colour, Painter, Widgets
 
@@ -94,7 +94,7 @@ class Lanes:
         self._lane_height = (self.bottom - self.top) / max(len(names), 1)
         self._curves = {name: _curves_of(indices, name) for name in names}
         self._findings, self._clips = self._marks_of_findings(findings), self._marks_of_clips()
-        self._drawing = Drawing(ui)
+        self._shapes = ChartShapes(ui)
         self._add_axis(ui)
         self._add_events()
         for place, name in enumerate(names):
@@ -147,7 +147,7 @@ class Lanes:
         """Draws everything, with a ring around the marks of one clip and of one finding."""
         em = self._em
         above, below = self.top - _ROW_EMS * em / 2, self.bottom + _ROW_EMS * em / 2
-        self._drawing.draw(paint)
+        self._shapes.draw(paint)
         if clip is not None:
             paint.disc((self.x_of(clip.focus), below), 0.5 * em, widgets.ACCENT)
         for x, radius, colour, of_clip, _, _ in self._clips:
@@ -175,28 +175,28 @@ class Lanes:
         return self._first + self._span * min(max((x - self.left) / self._width, 0), 1)
 
     def _add_lane(self, ui: Widgets, name: str, top: float) -> None:
-        drawing, em, of_runs = self._drawing, self._em, self._curves[name]
+        shapes, em, of_runs = self._shapes, self._em, self._curves[name]
         bottom, scale = top + self._lane_height, Scale.of(*of_runs)
         middle = (top + bottom - em) / 2
         lane = self._area.x, top + 1, self.left + self._width, bottom - 1
-        drawing.add_boxes(lane, widgets.faded(ui.text_colour, 0.06))
-        drawing.add_text(self._area.x + em / 4, middle, widgets.REMOVE)
+        shapes.add_boxes(lane, widgets.faded(ui.text_colour, 0.06))
+        shapes.add_text(self._area.x + em / 4, middle, widgets.REMOVE)
         labels, heights = scale.labels(), [bottom - em - 1, top + 1]
         if len(labels) == 1 or self._lane_height < 1.9 * em:
             labels, heights = [" to ".join(labels)], [middle]
         for text, y in zip(labels, heights, strict=True):
-            drawing.add_text(self.left - ui.text_width(text) - em / 3, y, text)
+            shapes.add_text(self.left - ui.text_width(text) - em / 3, y, text)
         x, log = self._area.x + (_CROSS_EMS + 0.2) * em, " (log)" * scale.logarithmic
         room = self.left - x - max(map(ui.text_width, labels)) - em
-        drawing.add_text(x, middle, ui.fitted(name + log, room), ui.text_colour)
+        shapes.add_text(x, middle, ui.fitted(name + log, room), ui.text_colour)
         for run, curves in reversed(list(enumerate(of_runs))):
-            drawing.add_curves(curves, self._xs(curves.steps, run), scale, top + 3, bottom - 3)
+            shapes.add_curves(curves, self._xs(curves.steps, run), scale, top + 3, bottom - 3)
 
     def _add_axis(self, ui: Widgets) -> None:
-        drawing, em, last = self._drawing, self._em, self._first + self._span
+        shapes, em, last = self._shapes, self._em, self._first + self._span
         y, unit = self.bottom + _ROW_EMS * em, self._axes[0].unit
         for text, height in (("findings", self._area.y), ("clips", self.bottom), (unit, y)):
-            drawing.add_text(self.left - ui.text_width(text) - em, height, text)
+            shapes.add_text(self.left - ui.text_width(text) - em, height, text)
         widest = ui.text_width(f"{last:,.0f}") + 3 * em
         interval, grid = round(chart.round_interval(max(self._span * widest / self._width, 1))), []
         for count in range(math.ceil(self._first / interval) * interval, int(last) + 1, interval):
@@ -205,13 +205,13 @@ class Lanes:
                 f"{count:,}",
             )
             width, right = ui.text_width(text), self._area.x + self._area.width
-            drawing.add_text(min(max(x - width / 2, self.left - em / 3), right - width), y, text)
+            shapes.add_text(min(max(x - width / 2, self.left - em / 3), right - width), y, text)
             grid.append((x, self.top, x + 1, self.bottom))
-        drawing.add_boxes(grid, widgets.faded(ui.text_colour, 0.08))
+        shapes.add_boxes(grid, widgets.faded(ui.text_colour, 0.08))
 
     def _add_events(self) -> None:
         """Shades the dips, and draws a line at each fault, warning and resume."""
-        add, top, bottom = self._drawing.add_boxes, self.top, self.bottom
+        add, top, bottom = self._shapes.add_boxes, self.top, self.bottom
         spans = [self._xs([dip.step, dip.last]) for dip in self._indices[0].dips]
         add([(a - 1, top, b + 1, bottom) for a, b in spans], widgets.faded(widgets.WARNING, 0.15))
         for dot in (each for each in (*self._findings, *self._clips) if each.text):
