@@ -45,8 +45,8 @@ def line(report: Report) -> str:
     span = (len(report.steps) - 1) * origin.dt
     parts += [f"history {span:,.1f} s, {size_text(store.nbytes)}"]
     unhealthy = np.count_nonzero(report.health_report.health)
-    # This goes early in the line, because a narrow window cuts off the end.
-    parts.insert(2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
+    # A narrow window cuts off the end, so the trainer's state and what is wrong go first.
+    parts.insert(0 if unhealthy else 2, f"{unhealthy:,} unhealthy" if unhealthy else "all healthy")
     health_bits = report.health_report.health_bits
     if health_bits & Health.SHAPE_TOO_FINE:
         # A larger buffer would not bring those contacts back.
