@@ -108,7 +108,8 @@ def finding_of(dip: Dip, when: str = "", circumstances: Sequence[str] = ()) -> F
         text += " No clip has its steps."
     else:
         text += f" Env {dip.env} did worst. Look at the clip of step {dip.noticed:,}."
-    channel = _CURVES.get(dip.signal, "reward")
+    of_reward = channels.REWARD_TERMS + next(iter(terms)) if terms else "reward"
+    channel = _CURVES.get(dip.signal, of_reward)
     values |= {"has_recovered": dip.has_recovered, "clip_step": dip.noticed}
     values |= {f"terms/{name}": change for name, change in terms.items()}
     values |= {f"reasons/{name}": change for name, change in reasons.items()}

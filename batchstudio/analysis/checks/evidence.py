@@ -13,6 +13,8 @@ from batchstudio.history.base_history import BaseHistory
 
 # A panel has about a pixel for each of so many steps.
 _MAX_STEPS = 240
+CLOSE_UP = 30
+"""In so many steps, each one can be seen."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Lines:
         steps: The steps.
         values: Each line's value at each of them, or NaN. The most important line is the first.
         levels: The constants to hold them against, such as limits.
+        is_logarithmic: Whether to draw them on a logarithmic scale.
     """
 
     title: str
@@ -32,9 +35,10 @@ class Lines:
     steps: range
     values: Mapping[str, np.ndarray]
     levels: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    is_logarithmic: bool = False
 
 
-class Group(NamedTuple):
+class EnvValues(NamedTuple):
     """Some envs, by their indices in the whole batch, and a value for each."""
 
     name: str
@@ -47,17 +51,17 @@ class Spread:
     """One quantity in some groups of envs. The group that the finding is about is the first."""
 
     title: str
-    groups: tuple[Group, ...]
+    groups: tuple[EnvValues, ...]
 
 
 Exhibit = Lines | Spread
 
 
-def rows_around(history: BaseHistory, row: SupportsIndex) -> slice:
+def rows_around(history: BaseHistory, row: SupportsIndex, most: int = _MAX_STEPS) -> slice:
     """Returns the rows that the lines of a finding in this row cover."""
     count = len(history.steps)
-    stop = min(max(range(count)[row] + _MAX_STEPS // 2, _MAX_STEPS), count)
-    return slice(max(stop - _MAX_STEPS, 0), stop)
+    stop = min(max(range(count)[row] + most // 2, most), count)
+    return slice(max(stop - most, 0), stop)
 
 
 def lines(
@@ -67,9 +71,10 @@ def lines(
     title: str,
     values: Mapping[str, npt.NDArray],
     levels: Mapping[str, float] | None = None,
+    most: int = _MAX_STEPS,
 ) -> Lines:
     """Returns the part of some `[steps]` values that is around a row. No level is infinite."""
-    rows = rows_around(history, row)
+    rows = rows_around(history, row, most)
     return Lines(
         title,
         int(history.store.env_ids[column]),
@@ -84,13 +89,15 @@ def against_others(
 ) -> Spread:
     """Returns the values of a group of envs, and those of the rest."""
     parts = (name, is_in_group), ("the others", ~is_in_group)
-    return Spread(title, tuple(Group(words, envs[own], values[own]) for words, own in parts))
+    return Spread(title, tuple(EnvValues(words, envs[own], values[own]) for words, own in parts))
 
 
 def episode_ages(history: BaseHistory, row: SupportsIndex, column: SupportsIndex) -> Lines:
-    """Returns the line that shows where an env's episodes begin and end."""
+    """Returns the line that shows, close up, where an env's episodes begin and end."""
     ages = history.read("episode_step")[:, column]
-    return lines(history, row, column, "The steps since the last reset", {"steps": ages})
+    return lines(
+        history, row, column, "The steps since the last reset", {"steps": ages}, most=CLOSE_UP
+    )
 
 
 def position(history: BaseHistory, drives: Drives, row: int, column: int, drive: int) -> Lines:

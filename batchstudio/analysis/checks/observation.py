@@ -392,7 +392,9 @@ def _proof(
         means = values.mean(axis=0)
         index = int(means.std(axis=0).argmax())
         title = f"Each env's mean of {segment.channel}[{segment.indices[index]}]"
-        return index, [evidence.Spread(title, (evidence.Group("all", rows.envs, means[:, index]),))]
+        return index, [
+            evidence.Spread(title, (evidence.EnvValues("all", rows.envs, means[:, index]),))
+        ]
     # A number that is clipped, noisy or too large is among the largest.
     index = int(np.abs(values[:, column]).mean(axis=0).argmax())
     if flaw.missing is not None:

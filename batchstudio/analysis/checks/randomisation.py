@@ -112,11 +112,11 @@ def _compounds(
 
 def _group(
     history: BaseHistory, name: str, field: str, where: tuple[int, ...], step: int
-) -> evidence.Group:
+) -> evidence.EnvValues:
     """Returns one number of each env's model at a step."""
     envs = history.store.env_ids
     values = history.store.origin.models.fields_of(envs, step)[field][:, *where]
-    return evidence.Group(name, envs, values.astype(float))
+    return evidence.EnvValues(name, envs, values.astype(float))
 
 
 @check(title="A twin is not randomised", order=35, clips="some")
@@ -243,7 +243,7 @@ def _of_copies(history: BaseHistory, group: np.ndarray, channel: str = "qpos") -
     envs = history.store.env_ids[group[:_MIN_ENVS]]
     lines = {f"env {env}": values[:, at, index] for at, env in enumerate(envs)}
     name = reading.label(channel, reading.component(history, channel, index))
-    return evidence.lines(history, -1, group[0], f"{name} in {len(envs)} envs", lines)
+    return evidence.lines(history, -1, group[0], f"{name}, with its copies", lines)
 
 
 def _copies(history: BaseHistory) -> list[np.ndarray]:

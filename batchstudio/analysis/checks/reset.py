@@ -112,6 +112,9 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
     severity = FAULT if is_fatal or deepest[example] >= _DEEP else WARNING
     if not is_fatal and share < _SMALL_SHARE and _are_as_modelled(history, starts):
         severity, text = NOTE, f"{text} {_AS_MODELLED}"
+    depths = 1000 * overlaps.deepest_of_each(found, found["depth"], count)
+    envs, title = history.store.env_ids[starts.columns], "The deepest overlap at each start, in mm"
+    shown = evidence.against_others(title, envs, depths, is_inside, "those inside")
     return Finding(
         "reset",
         severity,
@@ -120,6 +123,7 @@ def _inside(history: BaseHistory, starts: Poses, is_suspect: bool) -> Finding | 
         step,
         values=values,
         topic="inside",
+        evidence=[shown],
         explains=(*_ENDINGS, "penetration/sinks", "penetration/through", "cause"),
     )
 

@@ -139,6 +139,8 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             + f". The same holds for {counted(others, 'other component')}" * bool(others)
             + f". {advice}"
         )
+        line = {name: reading.floats(history, channel, np.array(at[1:]))[:, 0, index]}
+        shown = evidence.lines(history, *at, "Across a reset", line, most=evidence.CLOSE_UP)
         values = {"correlation": correlations[index], "resets": len(resets.rows)}
         yield Finding(
             "reset",
@@ -149,7 +151,7 @@ def outlives_reset(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             component,
             values | {"components": others + 1},
             topic=f"outlives/{topic}",
-            evidence=[evidence.episode_ages(history, *at)],
+            evidence=[shown, evidence.episode_ages(history, *at)],
             explains=(AT_ONCE, ENDED_EARLY, "cause") if topic == "velocity" else (),
         )
 

@@ -100,9 +100,11 @@ def quitting_pays_in_rows(history: BaseHistory) -> Iterator[Finding]:
     terms = {t.name: v[late, typical].mean() for t, v in ledger.ledger_of(history).values.items()}
     since = f"From step {pair[0].steps[-1]:,} to step {pair[1].steps[-1]:,}"
 
-    def ended(name: str, stretch: _EndedEpisodes, values: np.ndarray) -> evidence.Group:
+    def ended(name: str, stretch: _EndedEpisodes, values: np.ndarray) -> evidence.EnvValues:
         rows, columns = np.nonzero(has_ended & np.isin(steps, stretch.steps)[:, None])
-        return evidence.Group(name, history.store.env_ids[typical[columns]], values[rows, columns])
+        return evidence.EnvValues(
+            name, history.store.env_ids[typical[columns]], values[rows, columns]
+        )
 
     shown = [
         evidence.Spread(title, (ended("later", pair[1], values), ended("before", pair[0], values)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import progress, skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import (
     FAULT,
     WARNING,
@@ -218,6 +219,16 @@ def _is_exponential(rise: np.ndarray, factor: float, usual: float) -> bool:
     return is_paced and _is_growing(rise[start:], _MIN_GROWING_STEPS)
 
 
+def _growth(history: BaseHistory, found: _Runaway, name: str) -> evidence.Lines:
+    """Returns the signal's size on a logarithmic scale. On another, only its end would show."""
+    values = reading.floats(history, found.channel, np.array([found.column]))[:, 0, found.number]
+    size = {name: np.maximum(np.abs(values), found.usual / 100)}
+    title, levels = "Its size, on a logarithmic scale", {"usual peak": found.usual}
+    most = 3 * max(found.last - found.first, evidence.CLOSE_UP)
+    lines = evidence.lines(history, found.first, found.column, title, size, levels, most)
+    return dataclasses.replace(lines, is_logarithmic=True)
+
+
 def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
     steps, env = history.steps, history.store.env_ids[found.column]
     health = reading.floats(history, "health")[found.first :, found.column, 0].astype(int)
@@ -267,6 +278,7 @@ def _finding(history: BaseHistory, found: _Runaway) -> Finding | None:
         component,
         values,
         topic=found.topic,
+        evidence=[_growth(history, found, name)] if found.is_growing else [],
         explains=[
             *_SYMPTOMS,
             *(("not_finite", "cause") if len(lost) else ()),

@@ -164,7 +164,9 @@ def time_out(history: BaseHistory, env: int | None) -> Iterator[Finding]:
             history, length, reason, *reading.place(history, *_best_seen(history, where))
         )
         rows, columns = np.nonzero(ends.failed)
-        lengths = evidence.Group("done", history.store.env_ids[columns], ends.age[rows, columns])
+        lengths = evidence.EnvValues(
+            "done", history.store.env_ids[columns], ends.age[rows, columns]
+        )
         shown = evidence.Spread("The steps of each episode that was not truncated", (lengths,))
         yield dataclasses.replace(found, evidence=[shown])
 
@@ -250,7 +252,8 @@ def _poses(history: BaseHistory, row: int, column: int) -> list[evidence.Lines]:
         f"The height of {name}, in m": {"height": qpos[:, base.address + 2]},
         f"The tilt of {name}, in degrees": {"tilt": tilts},
     }
-    return [evidence.lines(history, row, column, *each) for each in shown.items()]
+    found = [evidence.lines(history, row, column, *each) for each in shown.items()]
+    return [each for each in found if np.isfinite([*each.values.values()]).any()]
 
 
 def _short_time_limit(history: BaseHistory, asked: np.ndarray) -> Finding | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batchstudio.analysis.checks.evidence import Exhibit, Group, Lines, Spread
+from batchstudio.analysis.checks.evidence import EnvValues, Exhibit, Lines, Spread
 from batchstudio.analysis.checks.registry import FAULT, NOTE, WARNING
 from batchstudio.viewer.panels.chart import COLOURS, Chart, Curves, Series
 from batchstudio.viewer.panels.legend import Legend
@@ -32,7 +32,9 @@ class LinesView:
         ]
         for name, level in lines.levels.items():
             series.append(Series(name, np.full(len(lines.steps), level), widgets.MUTED))
-        self.curves = Curves(lines.steps, series, marks_gaps=False)
+        self.curves = Curves(
+            lines.steps, series, logarithmic=lines.is_logarithmic, marks_gaps=False
+        )
         self._chart = Chart(controls.store.origin.dt)
         self._legend = Legend(self._chart)
 
@@ -88,7 +90,9 @@ class SpreadView:
 class _Band:
     """One group's dots, with a line at their mean and a ring around the selected env's."""
 
-    def __init__(self, group: Group, colour: Colour, low: float, high: float, digits: int) -> None:
+    def __init__(
+        self, group: EnvValues, colour: Colour, low: float, high: float, digits: int
+    ) -> None:
         self.group, self._colour, self._digits = group, colour, digits
         mean = group.values.mean()
         self._label = f"{group.name} ({len(group.envs):,}): mean {widgets.number(mean, digits)}"
@@ -144,6 +148,6 @@ def view_of(controls: Controls, exhibit: Exhibit) -> LinesView | SpreadView:
     return SpreadView(controls, exhibit)
 
 
-def _known(group: Group) -> Group:
+def _known(group: EnvValues) -> EnvValues:
     is_known = np.isfinite(group.values)
-    return Group(group.name, group.envs[is_known], group.values[is_known].astype(float))
+    return EnvValues(group.name, group.envs[is_known], group.values[is_known].astype(float))

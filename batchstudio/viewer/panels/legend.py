@@ -49,7 +49,7 @@ class Legend:
             if index is None:
                 index = (cursor - curves.steps.start) // curves.steps.step
             if self._index != (index := min(max(index, 0), len(curves.steps) - 1)):
-                texts = [self._value(row, index) for row in self._rows]
+                texts = [self._value(row, index, curves.marks_gaps) for row in self._rows]
                 self._index, self._values = index, [(text, ui.text_width(text)) for text in texts]
             paint, height = ui.painter(), _ROW_EMS * ui.em
             for at, (row, (text, width)) in enumerate(zip(self._rows, self._values, strict=True)):
@@ -72,6 +72,7 @@ class Legend:
             for name, colour in colours.items()
         ]
 
-    def _value(self, row: _Row, index: int) -> str:
+    def _value(self, row: _Row, index: int, is_gap_bad: bool) -> str:
         lines = (row.own, row.ghost) if self._has_dashes else (row.own,)
-        return " / ".join(widgets.number(each.values[index]) if each else "none" for each in lines)
+        texts = (widgets.number(each.values[index]) if each else "none" for each in lines)
+        return " / ".join("none" if text == "nan" and not is_gap_bad else text for text in texts)

@@ -1,5 +1,7 @@
 """The Plots panel: the channels of the selected env against the percentiles of the batch."""
 
+import functools
+
 import numpy as np
 
 from batchstudio.analysis.checks.registry import Finding
@@ -120,6 +122,8 @@ class Plot:
         imgui.End()
 
     def _draw_chart(self, ui: Widgets, key: str, curves: Curves | None, height: float) -> None:
+        if not ui.imgui.IsRectVisible(ui.imgui.Vec2(1.0, height * ui.em)):
+            curves = None
         step = self._chart.draw(ui, f"{key}chart", curves, self._controls.report.step, height)
         if step is not None:
             self._controls.seek(step)
@@ -191,6 +195,8 @@ class PlotsPanel:
         self._wanted: list[_Wanted] = [[], []]
         self._wanted_key: object = None
         self._band = self._band_envs()
+        whose = "batch" if controls.report.clip is None else "clip"
+        self._band_words = f"and the {'sample' if len(store.sample) else whose}'s 5 to 95%"
 
     def add(self, channel: str, component: str | int | None = None) -> Plot:
         picker = ChannelPicker(self._controls.store, channel, component, list(self._groups))
@@ -221,9 +227,7 @@ class PlotsPanel:
         ui.text(f"Env {controls.selected_env}", COLOURS[0])
         if controls.num_envs > 1:
             ui.same_line()
-            whose = "batch" if controls.report.clip is None else "clip"
-            whose = "sample" if len(controls.store.sample) else whose
-            ui.text(f"and the {whose}'s 5 to 95%", widgets.MUTED)
+            ui.text(self._band_words, widgets.MUTED)
         widgets.progress_bar(ui, "plots", self.derived_query)
         first = self.plots[:1] if self._of_finding in self.plots else []
         if self.finding is not None:
@@ -321,6 +325,7 @@ class PlotsPanel:
         return [search.measure_of(self._controls.store, picker.channel, picker.component)]
 
 
+@functools.cache
 def is_image(shape: tuple[int, ...]) -> bool:
     """Returns whether a shape is `[H, W]`, or has 1, 3 or 4 colours before or after those."""
     return _colours_last(np.broadcast_to(0, shape)) is not None

@@ -12,6 +12,8 @@ from batchstudio.overlays import registry as overlays
 
 # These are about how the rows were kept or examined, and not about what is in them.
 WITHOUT_EVIDENCE = "not_examined", "check_failed", "resume", "missing_rank", "incident"
+# A test's own check may pose as a built-in one.
+WITHOUT_EVIDENCE += ("mine",)
 
 
 @pytest.fixture(autouse=True)

@@ -167,7 +167,8 @@ def test_episodes_are_counted_by_reason_and_running_out_of_steps_is_no_finding()
     fell[[30, 50], [6, 2]] = stuck[10, 1] = True
     done |= fell | stuck
     (finding,) = explained(arrays)
-    assert place(finding)[:4] == ("termination", 6, 30, "termination/fell")
+    # The later fall has a whole second before it.
+    assert place(finding)[:4] == ("termination", 2, 50, "termination/fell")
     assert finding.severity == "note" and finding.values["episodes/fell"] == 2
     assert "43 episodes" in finding.text and "40 out of steps, 2 fell, 1 stuck" in finding.text
 
