@@ -16,7 +16,7 @@ import batchstudio as bs
 from batchstudio.rl.tasks.physics import built_in_model
 from batchstudio.viewer.ui.window import Window
 
-HERE = pathlib.Path(__file__).parent
+HERE = pathlib.Path(__file__).absolute().parent
 Wait = Callable[[], object]
 
 
@@ -78,20 +78,31 @@ class Photographer(plugin.ViewerPlugin):
     def _parts(self) -> Any:
         return next(each for each in self.viewer.plugins.plugins if isinstance(each, Window))._parts
 
-    def _render(self, name: str, panel: str) -> Iterator[Wait]:
+    def _focus(self, panel: str) -> None:
         self.viewer.imgui.SetWindowFocus(self.viewer.hosted_gui(f"batchstudio.{panel}").name)
+
+    def _render(self, name: str) -> Iterator[Wait]:
         yield rest(4)
         save(ImageGrab.grab(), name)
 
+    def _panel(self, name: str) -> Any:
+        return self._parts.panels[f"batchstudio.{name}"]
+
     def _walk(self) -> Iterator[Wait]:
-        yield lambda: self._parts and self._parts.panels["batchstudio.batch"].heat_map.query.result
-        controls = self._parts.controls
+        yield lambda: self._parts and self._panel("batch").heat_map.query.result
+        controls, findings = self._parts.controls, self._panel("findings")
         controls.seek(controls.report.step)
         yield rest(3)
-        env, fall, *_ = (
-            self._parts.panels["batchstudio.batch"].heat_map.query.result.ranked[0].tolist()
-        )
-        film, start = [], max(fall - 30, 0)
+        self._focus("findings")
+        yield lambda: findings.examined.is_complete and not findings.query.busy
+        ended, cause = (each for each in findings.examined.findings if not each.is_left_out)
+        findings.click(cause)
+        yield from self._render("cause")
+        findings.click(ended)
+        env, fall = ended.env, ended.step
+        yield lambda: controls.report.step == fall
+        start = self._panel("debug").form.step_before_end()
+        film = []
         for step in [*range(start, fall, 2), *[fall] * 6, *range(fall, start, -5)]:
             controls.jump(env, step)
             yield rest(0.6)
@@ -106,17 +117,14 @@ class Photographer(plugin.ViewerPlugin):
             duration=90,
             loop=0,
         )
-        controls.jump(env, fall - 2)
-        yield from self._render("fall", "plots")
-        controls.seek(start)
-        yield rest(1)
-        self._parts.panels["batchstudio.debug"].cross_check()
-        yield from self._render("cause", "debug")
+        controls.jump(env, fall - 5)
+        yield from self._render("fall")
         for name in ("doomed", "mended"):
-            debug = self._parts.panels["batchstudio.debug"]
+            self._focus("debug")
+            debug = self._panel("debug")
             yield lambda debug=debug: debug.causes.in_model
             debug.form.settings.use_others_values = name == "mended"
-            debug.form.submit(debug.causes.in_model)
+            debug.form.submit(debug.causes.in_model, start)
             yield (
                 lambda: (
                     self._parts
@@ -125,8 +133,8 @@ class Photographer(plugin.ViewerPlugin):
                     and now.step
                 )
             )
-            self._parts.controls.seek(fall - start - 1)
-            yield from self._render(name, "debug")
+            self._parts.controls.seek(fall - start - 3)
+            yield from self._render(name)
             self._parts.controls.go_back()
             self._parts.controls.workspace.question.answer(agrees=True)
             yield lambda: self._parts and not self._parts.controls.report.can_go_back
@@ -139,9 +147,8 @@ def rest(seconds: float) -> Wait:
 
 
 (HERE / "pictures").mkdir(exist_ok=True)
-sim = bs.Simulation(
-    "quadruped", num_envs=64, randomize=f"{HERE.parent}/examples/grippy_feet.py:randomize"
-)
+os.chdir(HERE.parent)
+sim = bs.Simulation("examples/lopsided.py:Task", num_envs=64, randomize=True)
 sim.step(100)
 overlays(sim.history)
 with tempfile.TemporaryDirectory() as os.environ["XDG_CONFIG_HOME"]:

@@ -56,7 +56,8 @@ class SwingUp:
     def _observe(self, data: mjx.Data) -> jax.Array:
         angle, speed = data.qpos[0], data.qvel[0]
         # This tells the policy how far it is from having enough energy to reach the top.
-        missing_speed = jnp.sqrt(2 * GRAVITY / LENGTH * (1 + jnp.cos(angle)) - speed**2)
+        needed = 2 * GRAVITY / LENGTH * (1 + jnp.cos(angle))
+        missing_speed = jnp.sqrt(needed - speed**2)
         return jnp.array([jnp.cos(angle), jnp.sin(angle), speed, missing_speed])
 
 

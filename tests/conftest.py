@@ -61,6 +61,7 @@ _LONGEST = (
     "test_end_to_end",
     "test_mjlab",
     "test_run",
+    "test_tutorial",
     "test_link",
     "test_exactness",
     "test_h100",

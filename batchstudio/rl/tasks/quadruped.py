@@ -33,7 +33,6 @@ _COMMAND_SECONDS = 4.0
 _VELOCITY_NAMES = ("forward", "left", "turn")
 _SHOVE_SECONDS = 0.12
 _MEAN_SECONDS_BETWEEN_SHOVES = 4.0
-_SHOVE_NEWTONS = (30.0, 120.0)
 _FOOT_FRICTION = (0.3, 1.3)
 _TORSO_MASS_SCALE = (0.8, 1.25)
 # The height of the torso's up axis below which the robot has fallen: a tilt of 75 degrees.
@@ -69,6 +68,7 @@ class Quadruped(physics.Physics):
 
     summary = "Trots after random velocity commands, and is shoved now and then."
     episode_length = 1000
+    shove_newtons = (30.0, 120.0)
     controller = staticmethod(trot)
 
     def __init__(self, backend: str = "mjx") -> None:
@@ -118,7 +118,7 @@ class Quadruped(physics.Physics):
         steps_left = state.info["shove_left"]
         begins = (steps_left == 0) & (shove_draw < self.dt / _MEAN_SECONDS_BETWEEN_SHOVES)
         steps_left = jnp.where(begins, round(_SHOVE_SECONDS / self.dt), steps_left)
-        weak, strong = _SHOVE_NEWTONS
+        weak, strong = self.shove_newtons
         direction = jnp.array([jnp.cos(2 * jnp.pi * angle), jnp.sin(2 * jnp.pi * angle)])
         applied = state.data.qfrc_applied
         shove = jnp.where(begins, (weak + (strong - weak) * strength) * direction, applied[:2])

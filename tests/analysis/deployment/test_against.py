@@ -1,6 +1,7 @@
 """`explain --against` on the tutorial's chapter, and on changes to its script."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -8,23 +9,29 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from batchstudio import cli
 from batchstudio.analysis.deployment.pair import matched
 from tests.support.running import ROOT
+from tests.support.tutorial import Chapter, call
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = ROOT / "examples" / "deploy_trot.py"
-MENDED = '"fr", "fl", "hr", "hl"', '"fl", "fr", "hl", "hr"'
+MENDED = Chapter(3).edit
 TARGETS = "data.ctrl[actuators] = DEFAULT_POSE + ACTION_SCALE * actions[0]"
 LOADED, GYRO = "turned = 0.0\n", "data.qvel[3:6], COMMAND"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    made = tmp_path_factory.mktemp("tutorial")
-    subprocess.run([sys.executable, ROOT / "examples" / "train_trot.py"], cwd=made, check=True)
+def chapter(tmp_path_factory):
+    made = Chapter(3, tmp_path_factory.mktemp("tutorial"))
+    status, printed = made.run(made.commands[0])
+    assert status == 0, printed
     return made
+
+
+@pytest.fixture(scope="module")
+def folder(chapter):
+    return chapter.folder
 
 
 def record(folder, *changes):
@@ -44,19 +51,24 @@ def alarms(history, folder):
     return [each for each in found if each.severity != "note"]
 
 
-def test_the_chapter_goes_as_it_is_written(folder, capsys, monkeypatch):
-    monkeypatch.chdir(folder)
-    words = "explain deploy.zip --against training.zip --policy trot.onnx"
-    chapter = (ROOT / "docs" / "tutorial.md").read_text().partition("## Chapter 3")[2]
-    assert f"batchstudio {words}\n" in chapter
-    assert "turned by 1." in record(folder)[1]
-    assert cli.main([*words.split(), "--strict"]) == 1
-    assert f"```\n{capsys.readouterr().out}```" in chapter
-    assert cli.main([*words.split(), "--json"]) == 0
+def test_the_chapter_goes_as_it_is_written(chapter, capsys, monkeypatch):
+    monkeypatch.chdir(chapter.folder)
+    _, deploy, explain, info, deploy_again, explain_again = chapter.commands
+    turned, finding, turned_again = chapter.printed
+    # Another test may have recorded under that name.
+    (chapter.folder / "deploy.zip").unlink(missing_ok=True)
+    assert turned in chapter.run(deploy)[1]
+    assert call([*explain, "--strict"]) == 1
+    assert capsys.readouterr().out == finding
+    assert call([*explain, "--json"]) == 0
     values = json.loads(capsys.readouterr().out)[0]["values"]
     assert (values["training"], values["deployment"]) == ("roll_fl", "roll_fr")
-    assert "turned by 2.0" in record(folder, MENDED)[1]
-    assert cli.main([*words.split(), "--strict"]) == 0
+    assert call(info) == 0
+    legs = dict.fromkeys(re.findall(r"knee_(\w\w)", capsys.readouterr().out))
+    assert ", ".join(f"`{leg}`" for leg in legs) + "." in chapter.text
+    chapter.mend()
+    assert turned_again in chapter.run(deploy_again)[1]
+    assert call([*explain_again, "--strict"]) == 0
     assert "The command in obs[6:9] was not checked" in capsys.readouterr().err
 
 

@@ -13,7 +13,6 @@ from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import heat_map, plot_curves
 from batchstudio.viewer.ui.workspace import Picked, Ranking
 from tests.support import trainers
-from tests.support.running import ROOT
 
 
 def settled(window, query):
@@ -118,56 +117,6 @@ def test_a_breakpoint_lands_on_its_env_and_step_and_bad_text_stops_nothing(show,
     assert form.problem == "At rewad < 1: Unknown channel 'rewad'. Did you mean 'reward'?"
     window.open_panel("debug")
     window.until(lambda: window.report.step > 200)
-
-
-@pytest.mark.slow
-def test_the_tutorials_path_from_the_heat_map_to_the_fix(show):
-    grippy = f"{ROOT}/examples/grippy_feet.py:randomize"
-    sim = bs.Simulation("quadruped", num_envs=64, randomize=grippy)
-    sim.step(100)
-    window = show(sim)
-    window.pause_at(100)
-    survey = settled(window, window.open_panel("batch").heat_map.query)
-    env, fall, *_ = survey.ranked[0].tolist()
-    assert sim.history.frame(env, fall).channels["done"]
-    window.controls.jump(env, fall)
-    window.until(lambda: (window.controls.selected, window.report.step) == (env, fall))
-    debug = window.open_panel("debug")
-    assert settled(window, debug.causes.query).causes[0].name.startswith("friction of foot")
-    window.pause_at(before := max(fall - 30, 0))
-    debug.cross_check()
-    window.until(lambda: debug.checked)
-
-    failed = []
-    for mended in (False, True):
-        debug = window.open_panel("debug")
-        settled(window, debug.causes.query)
-        debug.form.settings.use_others_values = mended
-        debug.form.submit(debug.causes.in_model)
-        window.until(
-            lambda: (
-                window.controls
-                and window.report.can_go_back
-                and window.report.step
-                and window.report.paused
-            )
-        )
-        window.pause_at(5)
-        assert (window.report.cells[0].shapes["geom"] >= 0).any()
-        failed.append(len(settled(window, window.open_panel("batch").failures)))
-        window.controls.go_back()
-        window.agree()
-        window.until(
-            lambda: (
-                window.controls
-                and not window.report.can_go_back
-                and (window.controls.selected, window.report.step) == (env, before)
-            )
-        )
-    assert failed[0] >= 40 and failed[1] <= 8
-    debug = window.open_panel("debug")
-    assert debug.form.settings.use_others_values and debug.checked.steps[0] == before
-    assert "ghost" not in window.controls.overlays.names
 
 
 def test_a_branch_that_cannot_be_made_says_why_beside_the_form(show, counter):
