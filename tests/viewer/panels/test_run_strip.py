@@ -205,7 +205,7 @@ def test_curves_come_and_go_and_a_findings_mark_opens_its_clip(show, tmp_path):
     assert point_at(window, x, lanes.top - 5, click=True) == f"Dip (warning) {dip.text}"
     window.until(lambda: window.controls and 300 <= window.report.step < 330)
     window.until(lambda: window.controls.selected_env == 5)
-    assert strip.finding == dip and strip.names[0] == "reward"
+    assert strip.finding == dip and strip.names == [dip.channel, *others, "learner/entropy"]
     lanes = strip.lanes
     window.frame(3)
     assert strip.lanes is lanes
