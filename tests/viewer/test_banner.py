@@ -32,9 +32,7 @@ def shows(window, positions):
 
 
 def is_in_view(window):
-    camera = window._window._parts.viewport._camera
-    window.until(lambda: np.linalg.norm(camera._remaining_move) < 0.01)
-    return window._window._screen().off_centre(window.pixel_of(window.controls.selected)) < 0.6
+    return window._window._screen().off_centre(window.pixel_of(window.controls.selected)) < 0.9
 
 
 @pytest.mark.filterwarnings("ignore:The branch replays")

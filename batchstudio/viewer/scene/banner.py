@@ -55,17 +55,21 @@ class Banner:
 
         # The button has a line of its own, above the text, only if it does not fit by the title.
         bar = imgui.GetFrameHeight()
-        is_beside = ui.text_width(self.lines[0]) + button <= room
-        top = y + margin + (bar - row if is_beside else bar + margin / 2)
-        bottom = top + row * len(lines) + margin
+        is_beside = not can_go_back or ui.text_width(self.lines[0]) + button + margin <= room
+        top = y + margin + (0 if is_beside else bar + margin / 2)
+        first_row = bar + 2 if is_beside else row
+        bottom = top + first_row + row * (len(lines) - 1) + margin
         imgui.SetNextWindowPos(imgui.Vec2(x, y))
         imgui.SetNextWindowSize(imgui.Vec2(width, bottom - y))
         flags = sum(int(getattr(imgui.WindowFlags, name)) for name in _FLAGS)
         imgui.Begin("##batchstudio.banner", None, flags)
-        paint = ui.painter()
+        paint, left = ui.painter(), x + 1.5 * margin
         for index, (line, colour) in enumerate(lines):
-            paint.text((x + 1.5 * margin, round(top + row * index)), line, colour or ui.text_colour)
-        left = x + width - 1.5 * margin - button if is_beside else x + 1.5 * margin
+            indent = button + margin if can_go_back and is_beside and not index else 0
+            down = first_row + row * (index - 1) if index else (first_row - em) // 2
+            corner = round(left + indent), round(top + down)
+            paint.text(corner, line, colour or ui.text_colour)
+        # It is on the left, since Studio's gizmo may come to lie over the right corner.
         imgui.SetCursorScreenPos(imgui.Vec2(left, y + margin))
         if not can_go_back:
             ui.text("")

@@ -59,11 +59,17 @@ class Camera:
         scale = screen.height / 2 / half_height(depth)
         return np.array([screen.width, screen.height]) / 2 + in_camera_frame[:, :2] * scale
 
-    def frame(self, points: np.ndarray, screen: Screen, *, low: bool = False) -> None:
-        """Looks down on `[n, 3]` points, so that they fill the uncovered part of the screen."""
+    def frame(
+        self, points: np.ndarray, screen: Screen, *, low: bool = False, turns: bool = True
+    ) -> None:
+        """Looks down on `[n, 3]` points, so that they fill the uncovered part of the screen.
+
+        Without `turns`, the camera keeps its angles.
+        """
         camera = self._viewer.camera
         camera.type = mujoco.mjtCamera.mjCAMERA_FREE
-        camera.azimuth, camera.elevation = _AZIMUTH, _LOW_ELEVATION if low else _ELEVATION
+        if turns:
+            camera.azimuth, camera.elevation = _AZIMUTH, _LOW_ELEVATION if low else _ELEVATION
         camera.lookat[:] = points.mean(axis=0)
         camera.distance = 3 * float(np.linalg.norm(np.ptp(points, axis=0)))
         # With perspective, centring changes the fit and fitting changes the centre, so iterate.

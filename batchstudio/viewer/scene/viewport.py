@@ -148,10 +148,10 @@ class Viewport:
             return
         scene = self._viewer.model_path, count, grid.nsim > 1 or is_alone, is_alone
         is_kept = scene == self.framed_for if self._is_first else layout == self._framed_layout
-        if is_kept and self._is_first and is_alone:
-            self._camera.centre(ground_points[0] + [0, 0, footprint.subject_height / 2], screen)
+        # A close-up that goes on keeps only its angles, since a banner may have come or gone.
+        turns = not (is_kept and self._is_first and is_alone)
         self._is_first, self.framed_for, self._framed_layout = False, scene, layout
-        if is_kept:
+        if is_kept and turns:
             return
         if not is_near or robot_top is None:
             height = footprint.height + 1.5 * anatomy.body_size(model)
@@ -161,7 +161,8 @@ class Viewport:
             self._camera.frame((bases[:, None] + box).reshape(-1, 3), screen)
         elif is_alone:
             size = footprint.subject_side, footprint.subject_side, footprint.subject_height
-            self._camera.frame(ground_points[0] + _BOX * size, screen, low=True)
+            points = np.vstack([ground_points[0] + _BOX * size, robot_top])
+            self._camera.frame(points, screen, low=True, turns=turns)
         else:
             self._camera.frame(robot_top + footprint.robot_side * _BOX_AROUND_ROBOT, screen)
 
