@@ -83,6 +83,8 @@ class Photographer(plugin.ViewerPlugin):
 
     def _render(self, name: str) -> Iterator[Wait]:
         yield rest(4)
+        yield lambda: not self._panel("findings").query.busy
+        yield rest(1)
         save(ImageGrab.grab(), name)
 
     def _panel(self, name: str) -> Any:
