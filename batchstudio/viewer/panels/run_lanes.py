@@ -34,6 +34,8 @@ _FINDING_MARKS = {
 }
 # The columns on the left, for a curve's cross, its name and its scale, and a row of marks.
 _CROSS_EMS, _NAME_EMS, _SCALE_EMS, _ROW_EMS = 1.2, 9.5, 4.0, 1.1
+# In a strip narrower than this, a curve's scale goes under its name.
+_NARROW_EMS, _NARROW_NAME_EMS = 40, 7.8
 _MAX_LISTED, _TIP_WIDTH = 6, 70
 
 
@@ -88,7 +90,9 @@ class Lanes:
         self._axes = run_axis.axes_of(*indices)
         self._first = min(float(axis.counts[0]) for axis in self._axes)
         self._span = max(float(axis.counts[-1]) for axis in self._axes) - self._first
-        self.left = area.x + (_CROSS_EMS + _NAME_EMS + _SCALE_EMS) * em
+        self._is_narrow = area.width < _NARROW_EMS * em
+        margin = _CROSS_EMS + (_NARROW_NAME_EMS if self._is_narrow else _NAME_EMS + _SCALE_EMS)
+        self.left = area.x + margin * em
         self._width = max(area.x + area.width - em / 2 - self.left, 1)
         self.top, self.bottom = area.y + _ROW_EMS * em, area.y + area.height - (_ROW_EMS + 1) * em
         self._lane_height = (self.bottom - self.top) / max(len(names), 1)
@@ -181,14 +185,22 @@ class Lanes:
         lane = self._area.x, top + 1, self.left + self._width, bottom - 1
         shapes.add_boxes(lane, widgets.faded(ui.text_colour, 0.06))
         shapes.add_text(self._area.x + em / 4, middle, widgets.REMOVE)
-        labels, heights = scale.labels(), [bottom - em - 1, top + 1]
-        if len(labels) == 1 or self._lane_height < 1.9 * em:
-            labels, heights = [" to ".join(labels)], [middle]
-        for text, y in zip(labels, heights, strict=True):
-            shapes.add_text(self.left - ui.text_width(text) - em / 3, y, text)
-        x, log = self._area.x + (_CROSS_EMS + 0.2) * em, " (log)" * scale.logarithmic
-        room = self.left - x - max(map(ui.text_width, labels)) - em
-        shapes.add_text(x, middle, ui.fitted(name + log, room), ui.text_colour)
+        x, labels = self._area.x + _CROSS_EMS * em, scale.labels()
+        room, has_two_lines = self.left - x - em / 4, self._lane_height >= 1.9 * em
+        if not self._is_narrow:
+            heights = [bottom - em - 1, top + 1]
+            if len(labels) == 1 or not has_two_lines:
+                labels, heights = [" to ".join(labels)], [middle]
+            for text, y in zip(labels, heights, strict=True):
+                shapes.add_text(self.left - ui.text_width(text) - em / 3, y, text)
+            room -= max(map(ui.text_width, labels)) + em / 2
+        elif has_two_lines:
+            shapes.add_text(x, middle + em / 2, " to ".join(labels))
+            middle -= em / 2
+        title = name + " (log)" * scale.logarithmic
+        if ui.text_width(title) > room:
+            title = ui.fitted(title.rpartition("/")[2], room)
+        shapes.add_text(x, middle, title, ui.text_colour)
         for run, curves in reversed(list(enumerate(of_runs))):
             shapes.add_curves(curves, self._xs(curves.steps, run), scale, top + 3, bottom - 3)
 
@@ -197,7 +209,7 @@ class Lanes:
         y, unit = self.bottom + _ROW_EMS * em, self._axes[0].unit
         for text, height in (("findings", self._area.y), ("clips", self.bottom), (unit, y)):
             shapes.add_text(self.left - ui.text_width(text) - em, height, text)
-        widest = ui.text_width(f"{last:,.0f}") + 3 * em
+        widest = ui.text_width(f"{last:,.0f}") + 2 * em
         interval, grid = round(chart.round_interval(max(self._span * widest / self._width, 1))), []
         for count in range(math.ceil(self._first / interval) * interval, int(last) + 1, interval):
             x, text = (

@@ -254,7 +254,7 @@ class RunStrip:
                 ui.label("Looking for findings...", widgets.MUTED)
 
     def _draw_legend(self, ui: Widgets) -> None:
-        room = ui.room / 3
+        room = ui.room / 2 - ui.em
         for name, colour, run in zip(
             self._run_names, run_lanes.RUN_COLOURS, self._runs, strict=False
         ):
