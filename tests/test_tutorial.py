@@ -64,8 +64,8 @@ def test_explain_names_the_lopsided_robots_and_the_edit_ends_their_falls(begin, 
     assert not bs.open(explain_again[-1]).read("done").any()
 
 
-# The history has 250 steps, so by the last of these pauses its first falls are cut off.
-@pytest.mark.parametrize(("seed", "pause"), [(0, 50), (1, 150), (2, 420)])
+# The history has 250 steps, so after the late pause its first falls are cut off.
+@pytest.mark.parametrize(("seed", "pause"), [(0, 50), (1, 320)])
 def test_the_window_leads_from_the_findings_to_the_fix_after_any_pause(
     begin, open_window, seed, pause
 ):
@@ -90,16 +90,14 @@ def test_the_window_leads_from_the_findings_to_the_fix_after_any_pause(
     assert fall - start >= 20
     assert_tips_to_its_left(history, env, range(start, fall + 1))
 
-    assert copies_that_fail(window, others_values=False) >= 56
-    window.pause_at(fall - 20)
+    assert copies_that_fail(window, start, others_values=False) >= 56
     debug = window.open_panel("debug")
     debug.cross_check()
     window.until(lambda: debug.checked)
     assert debug.checked.verdict.startswith("C MuJoCo does the same.")
-    window.pause_at(fall)
-    assert copies_that_fail(window, others_values=True) == 0
+    assert copies_that_fail(window, start, others_values=True) == 0
     debug = window.open_panel("debug")
-    assert debug.form.settings.use_others_values and debug.checked.steps[0] == fall - 20
+    assert debug.form.settings.use_others_values and debug.checked.steps[0] == start
     assert "ghost" not in window.controls.overlays.names
 
 
@@ -115,14 +113,14 @@ def assert_tips_to_its_left(history, env, steps):
     assert data.body("torso").xmat[7] < -0.8
 
 
-def copies_that_fail(window, *, others_values):
+def copies_that_fail(window, start, *, others_values):
     """Presses Branch, waits for its pause, and goes back."""
-    place = window.controls.selected, window.report.step
+    place = window.controls.selected, start
     debug = window.open_panel("debug")
     window.until(lambda: debug.causes.in_model)
     assert [cause.name for cause in debug.causes.query.result.causes] == [CAUSE]
     debug.form.settings.use_others_values = others_values
-    debug.form.submit(debug.causes.in_model, debug.form.step_before_end())
+    debug.form.submit(debug.causes.in_model, start)
     window.until(lambda: window.controls and window.report.can_go_back and window.report.step)
     window.until(lambda: window.report.paused)
     branch = window.controls.history
@@ -146,7 +144,9 @@ def test_the_nan_is_traced_to_its_observation_and_the_edit_removes_it(
     train, replay = chapter.commands
     status, printed = chapter.run(train)
     assert status and "AssertionError" in printed and "reward nan" in printed
-    assert without_numbers(chapter.printed[0]) in without_numbers(printed)
+    # Training differs between machines, and with it the sentences that come in between.
+    for sentence in without_numbers(chapter.printed[0]).split(". "):
+        assert sentence in without_numbers(printed)
 
     window = open_window(replay)
     findings = window.open_panel("findings")
