@@ -138,12 +138,14 @@ def copies_that_fail(window, start, *, others_values):
 
 
 def test_the_nan_is_traced_to_its_observation_and_the_edit_removes_it(
-    begin, open_window, monkeypatch
+    begin, open_window, monkeypatch, capsys
 ):
     chapter = begin(2)
-    train, replay = chapter.commands
+    train, explain, replay = chapter.commands
     status, printed = chapter.run(train)
     assert status and "AssertionError" in printed and "reward nan" in printed
+    assert call(explain) == 0
+    printed = capsys.readouterr().out
     # Training differs between machines, and with it the sentences that come in between.
     for sentence in without_numbers(chapter.printed[0]).split(". "):
         assert sentence in without_numbers(printed)
