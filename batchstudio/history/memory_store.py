@@ -58,7 +58,9 @@ class MemoryStore(Store):
             source.refresh()
             step = region.checked_step(source, step)
             steps = range(step, min(step + max_steps + 1, source.steps.stop))
-            return cls.copied(source, steps, region.positions_of(source, [env]))
+            copy = cls.copied(source, steps, region.positions_of(source, [env]))
+        copy.origin = copy.origin.at(steps[-1])
+        return copy
 
     def set_resume(self, layout: Layout, rows: np.ndarray) -> None:
         """Adds the task's own state, as `[steps, envs]` of `layout.record`."""

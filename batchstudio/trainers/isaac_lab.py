@@ -5,6 +5,7 @@
 import abc
 import math
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,7 +49,9 @@ class _IsaacLabAdapter(Adapter):
     def describe(cls, env: Any) -> EnvDescription:
         manager, faults = env.sim.physics_manager, Faults()
         solver = _solver_of(env)
-        own = _solver_models[env] = SolverModel(solver, manager.get_solver_dt())
+        own = _solver_models[env] = SolverModel(
+            solver, manager.get_solver_dt(), _with_visuals(env, faults)
+        )
         settings: dict[str, object] = {"num_envs": env.num_envs}
         with faults.contained("keep the task's settings"):
             settings |= {**vars(env.cfg), **cls.live_terms(env)}
@@ -225,6 +228,26 @@ def _solver_of(env: Any) -> Any:
         f"This Isaac Lab env is simulated by {engine}, and only MuJoCo Warp can be recorded. To "
         "use that, add physics=newton_mjwarp to the training command."
     )
+
+
+def _with_visuals(env: Any, faults: Faults) -> Any:
+    """Reads env 0 from the stage again, since headless training leaves out what is only seen.
+
+    To have Isaac Lab load that would cost memory in every env, and give events more shapes to draw
+    random numbers for.
+    """
+    with faults.contained("read the robots' visual meshes"):
+        # With Isaac Sim, USD must not be imported before the app has started.
+        from isaaclab.sim.utils.newton_model_utils import replace_newton_builder_shape_colors
+        from newton import ModelBuilder
+
+        builder, stage = ModelBuilder(), env.sim.stage
+        options = {"hide_collision_shapes": True, "skip_mesh_approximation": True}
+        with warnings.catch_warnings(action="ignore"):
+            builder.add_usd(stage, root_path=env.scene.env_prim_paths[0], **options)
+            replace_newton_builder_shape_colors(builder, stage)
+        return builder
+    return None
 
 
 def _task_of(config: object) -> str | None:

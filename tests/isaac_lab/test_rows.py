@@ -13,7 +13,7 @@ from batchstudio.analysis.meaning import actions
 
 GO2, ROUGH = "Isaac-Velocity-Flat-UnitreeGo2", "Isaac-Velocity-Rough-UnitreeGo2"
 ARM, HUMANOID, CARTPOLE = "Isaac-Reach-UR10", "Isaac-Humanoid", "Isaac-Cartpole-Direct"
-TASKS = [GO2, ARM, HUMANOID, CARTPOLE, "Isaac-Ant-Direct"]
+TASKS = [GO2, ROUGH, ARM, HUMANOID, CARTPOLE, "Isaac-Ant-Direct"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,10 @@ def test_the_rows_are_isaac_labs_own_tensors_from_before_the_reset(watched, task
     history, own = watched(task)
     assert (history.steps, history.store.origin.task) == (range(80), task)
     assert own["done"].any() and not history.read("health").any()
-    channels = [name for name in own if "/" in name or name in ("action", "reward", "done")]
+    channels = [name for name in own if name in history.channels]
+    assert {"action", "obs/policy", "reward", "done"} <= set(channels)
+    assert ("terrain_level" in channels) == (task == ROUGH)
+    assert not [name for name in own if "/" in name and name not in channels]
     assert "Direct" in task or sum(name.startswith("metrics/reward/") for name in channels) > 4
     for name in channels:
         np.testing.assert_array_equal(history.read(name), own[name], name)
@@ -80,10 +83,9 @@ def test_an_explicit_actuator_is_a_motor_with_its_torque_in_every_physics_step(w
 
 
 def test_the_cross_check_says_whose_contacts_the_rows_have(watched):
-    history, _ = watched(GO2)
-    verdicts = [bs.cross_check(history, env, 41, tolerance=1e-4).verdict for env in history.env_ids]
-    assert all("Newton has found the contacts" in each for each in verdicts)
-    assert "Newton" not in bs.cross_check(watched(HUMANOID)[0], 0, 11, tolerance=1e-9).verdict
+    assert "Newton has found the contacts" in watched(GO2)[1]["verdict"].item()
+    other = watched(HUMANOID)[1]["verdict"].item()
+    assert other.startswith("They part") and "Newton" not in other
 
 
 def test_each_row_has_the_mass_that_was_drawn_for_its_episode(watched):

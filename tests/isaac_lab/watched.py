@@ -39,6 +39,8 @@ def own_tensors(env):
         "body_mass": robot.data.body_mass.torch,
         "effort": robot.actuators.applied_effort.torch,
     }
+    if hasattr(env.scene.terrain, "terrain_levels"):
+        found["terrain_level"] = env.scene.terrain.terrain_levels
     if manager := getattr(env, "reward_manager", None):
         each_env = [dict(manager.get_active_iterable_terms(index)) for index in range(ENVS)]
         for name in manager.active_terms:
@@ -74,6 +76,10 @@ def main(task, folder, *options):
     config.seed, config.episode_length_s = 0, 30 * config.decimation * config.sim.dt
     if "Velocity" in task:
         make_eventful(config)
+    if "Rough" in task:
+        terrain = config.scene.terrain
+        terrain.terrain_generator.num_rows = terrain.terrain_generator.num_cols = 2
+        terrain.terrain_generator.border_width, terrain.max_init_terrain_level = 1.0, 1
     with launch_simulation(config, {"device": "cpu"}):
         wrapped = gymnasium.make(task, cfg=config)
         env, rows = wrapped.unwrapped, []
@@ -100,8 +106,9 @@ def main(task, folder, *options):
             returned |= {"done": terminated | timed_out, "episode_length": env.episode_length_buf}
             rows[-1] |= {name: tensor.numpy().copy() for name, tensor in returned.items()}
         probe.history().save(pathlib.Path(folder) / "rows.zarr")
+        verdict = bs.cross_check(probe.history(), 0, 11, tolerance=1e-9).verdict
         arrays = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        np.savez(pathlib.Path(folder) / "own.npz", **arrays, **own_tensors(env)[1])
+        np.savez(pathlib.Path(folder) / "own.npz", **arrays, **own_tensors(env)[1], verdict=verdict)
         wrapped.close()
 
 

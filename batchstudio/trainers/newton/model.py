@@ -21,6 +21,7 @@ from batchstudio.trainers.newton import names
 from batchstudio.trainers.newton.shapes import Shapes, add_surroundings, use_surroundings
 
 if TYPE_CHECKING:
+    from newton import ModelBuilder  # pyright: ignore[reportMissingImports]
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
 
 _KINDS = ("qpos", "body_", "jnt_", "dof_", "geom_", "site_", "eq_", "actuator_", "pair_", "tendon_")
@@ -44,13 +45,15 @@ class SolverModel:
         lost: A phrase for each part that the model lacks, such as a cloth's elasticity.
     """
 
-    def __init__(self, solver: "SolverMuJoCo", timestep: float) -> None:
-        """`timestep` is the seconds of one call of the solver's `step`."""
+    def __init__(
+        self, solver: "SolverMuJoCo", timestep: float, dressed: "ModelBuilder | None" = None
+    ) -> None:
+        """`timestep` is the seconds of one call of the solver's `step`. `dressed` is `Shapes`'."""
         check_backend(solver)
         self._template: mujoco.MjModel = solver.mj_model
         self._mjw_model = solver.mjw_model
         self._has_newtons_contacts = not solver.mjw_model.opt.run_collision_detection
-        short, shapes = names.short_names(solver), Shapes(solver)
+        short, shapes = names.short_names(solver), Shapes(solver, dressed)
         edits = shapes.edits() | {"opt.timestep": np.array(timestep)}
         self._names = [name for name in _batched_fields(solver) if name not in edits]
         values = self._of_world_0()

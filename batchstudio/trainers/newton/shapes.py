@@ -44,16 +44,19 @@ class Shapes:
         added: The geoms to add to the solver's model.
     """
 
-    def __init__(self, solver: "SolverMuJoCo") -> None:
+    def __init__(self, solver: "SolverMuJoCo", dressed: "newton.ModelBuilder | None") -> None:
+        """`dressed` has the same bodies with their visuals, if the solver's model lacks those."""
         model = solver.model
         self._mj_model: mujoco.MjModel = solver.mj_model
-        self._sources = model.shape_source
-        self._types, self._flags = model.shape_type.numpy(), model.shape_flags.numpy()
+        self._sources = list(model.shape_source)
+        self._types, self._flags = model.shape_type.numpy(), model.shape_flags.numpy().copy()
         self._scales, self._poses = model.shape_scale.numpy(), model.shape_transform.numpy()
         self._colours, self._opacities = model.shape_color.numpy(), model.shape_opacity.numpy()
         self._of_geom = solver.mjc_geom_to_newton_shape.numpy()[0]
         self._meshes: dict[tuple[object, ...], str] = {}
         self.added = list(self._visuals(solver))
+        if dressed is not None:
+            self.added += self._borrowed_visuals(solver, dressed)
         if not solver.mjw_model.opt.run_collision_detection:
             self.added += self._terrains()
 
@@ -99,10 +102,7 @@ class Shapes:
 
     def _visuals(self, solver: "SolverMuJoCo") -> Iterator[Added]:
         model, mj_model = solver.model, self._mj_model
-        worlds, own = model.shape_world.numpy(), set(self._of_geom)
-        # World 0's visuals would be wrong for a body whose meshes differ between the worlds.
-        meshes = solver.mjw_model.geom_dataid.numpy()
-        varied = mj_model.geom_bodyid[(meshes != meshes[:1]).any(axis=0)]
+        worlds, own, varied = model.shape_world.numpy(), set(self._of_geom), _varied_bodies(solver)
         has_plane = (mj_model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE).any()
         for body, newton_body in enumerate(solver.mjc_body_to_newton.numpy()[0].tolist()):
             shapes = np.array(model.body_shapes.get(newton_body, ()), int)
@@ -117,6 +117,34 @@ class Shapes:
             for shape in shapes[is_wanted].tolist():
                 if shape not in own and self._can_draw(shape, may_be_flat=body or not has_plane):
                     yield Added(body, shape)
+
+    def _borrowed_visuals(
+        self, solver: "SolverMuJoCo", dressed: "newton.ModelBuilder"
+    ) -> list[Added]:
+        """Takes on another model's shapes. Those that it shows replace their bodies' colliders."""
+        first, found = len(self._types), []
+        self._sources += dressed.shape_source
+        for own, name in (
+            *(("_types", "type"), ("_flags", "flags"), ("_scales", "scale")),
+            *(("_poses", "transform"), ("_colours", "color"), ("_opacities", "opacity")),
+        ):
+            old = getattr(self, own)
+            new = np.array(getattr(dressed, f"shape_{name}"), old.dtype).reshape(-1, *old.shape[1:])
+            setattr(self, own, np.concatenate([old, new]))
+        ids = {label: body for body, label in enumerate(dressed.body_label)}
+        left_alone = {0, *(each.body for each in self.added), *_varied_bodies(solver)}
+        for body, newton_body in enumerate(solver.mjc_body_to_newton.numpy()[0].tolist()):
+            other = None if body in left_alone else ids.get(solver.model.body_label[newton_body])
+            shapes = first + np.array(dressed.body_shapes.get(other, ()), int)
+            is_shown = self._has(shapes, newton.ShapeFlags.VISIBLE)
+            is_shown &= ~self._has(shapes, newton.ShapeFlags.SITE)
+            if own := [
+                Added(body, s) for s in shapes[is_shown].tolist() if self._can_draw(s, True)
+            ]:
+                colliders = self._of_geom[self._mj_model.geom_bodyid == body]
+                self._flags[colliders] &= ~int(newton.ShapeFlags.VISIBLE)
+                found += own
+        return found
 
     def _can_draw(self, shape: int, may_be_flat: object) -> bool:
         """A flat mesh on the ground plane would flicker."""
@@ -200,3 +228,9 @@ def use_surroundings(model: mujoco.MjModel) -> None:
     model.geom_rgba[is_plane] = 0.5, 0.5, 0.5, 1
     model.vis.headlight.ambient = 0.3, 0.3, 0.3
     model.vis.rgba.haze = 0.25, 0.33, 0.42, 1
+
+
+def _varied_bodies(solver: "SolverMuJoCo") -> np.ndarray:
+    """Returns the bodies whose meshes differ between the worlds, so that no visual fits them all."""
+    meshes = solver.mjw_model.geom_dataid.numpy()
+    return solver.mj_model.geom_bodyid[(meshes != meshes[:1]).any(axis=0)]
