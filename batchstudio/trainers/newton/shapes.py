@@ -231,6 +231,6 @@ def use_surroundings(model: mujoco.MjModel) -> None:
 
 
 def _varied_bodies(solver: "SolverMuJoCo") -> np.ndarray:
-    """Returns the bodies whose meshes differ between the worlds, so that no visual fits them all."""
+    """Returns the bodies whose meshes differ between the worlds. No visual fits them all."""
     meshes = solver.mjw_model.geom_dataid.numpy()
     return solver.mj_model.geom_bodyid[(meshes != meshes[:1]).any(axis=0)]
