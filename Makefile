@@ -31,7 +31,7 @@ bytecode: .venv/installed-dev
 	$(BIN)/python -m compileall -q batchstudio tests/support
 
 # `make gpu WITH=python3` uses the packages that a Python has, and installs none.
-gpu: $(if $(WITH),,.venv/installed-dev)
+gpu: $(if $(WITH),,.venv/installed-dev .venv/probe-newton/installed)
 	$(or $(WITH),$(BIN)/python) -m tests.on_gpu $(ARGS)
 
 h100: .venv/installed-dev .venv/cuda-compiler
@@ -70,7 +70,7 @@ $(BIN)/pip:
 .venv/probe-3.11/installed: PACKAGES := mjlab==1.6.1 torch==2.13.0 gymnasium==1.4.0 stable-baselines3==2.9.2
 .venv/probe-3.3/installed: PACKAGES := mujoco==3.3.0 'numpy==1.26.*'
 .venv/probe-newton/installed: PACKAGES := 'newton[sim]==1.9.0'
-.venv/probe-isaac/installed: PACKAGES := isaaclab==3.0.0
+.venv/probe-isaac/installed: PACKAGES := 'isaaclab[ovphysx]==3.0.0'
 .venv/probe-isaac/installed: PYTHON := $(PYTHON_312)
 .venv/probe-%/installed: packaging/probe/pyproject.toml $(shell find batchstudio -name '*.py')
 	$(PYTHON) -m venv $(@D)

@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from batchstudio.base import machine, validation
@@ -18,6 +18,7 @@ _SECTIONS = {
     "lite": "window",
     "mjlab": "training",
     "mjlab_more": "training",
+    "isaac_lab": "training",
     "sb3": "training",
     "log": "training",
     "restarts": "throughput",
@@ -43,13 +44,12 @@ _SECTIONS = {
 def run(
     options: dict[str, Any],
     only: Sequence[str] | None,
-    mjlab_python: str | None,
-    sb3_python: str | None,
+    pythons: Mapping[str, str],
     on_figure: Callable[["Figure"], None],
 ) -> dict[str, Any]:
     """Hands on each figure as soon as it is measured, and returns a description of the run.
 
-    `options` are a `Simulation`'s.
+    `options` are a `Simulation`'s, and `pythons` are `Workload`'s.
     """
     wanted = validation.names_among("section", only or _SECTIONS, _SECTIONS)
     # These are loaded only now, so that a mistyped section is refused at once.
@@ -58,7 +58,7 @@ def run(
     from batchstudio.bench.harness import Workload
 
     modules = {name: importlib.import_module(f"{__name__}.{_SECTIONS[name]}") for name in wanted}
-    workload = Workload(options, mjlab_python, sb3_python)
+    workload = Workload(options, pythons)
     for name in _SECTIONS:
         if name in wanted:
             print(f"Measuring {name}.", file=sys.stderr, flush=True)

@@ -69,11 +69,13 @@ class Figure:
 
 @dataclasses.dataclass
 class Workload:
-    """The user's options, and the simulation made from them when a section first needs it."""
+    """The user's options, and the simulation made from them when a section first needs it.
+
+    `pythons` has the Python of each trainer, by the option that has given it, such as `--mjlab`.
+    """
 
     options: dict[str, Any]
-    mjlab_python: str | None = None
-    sb3_python: str | None = None
+    pythons: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def sim(self) -> Simulation:

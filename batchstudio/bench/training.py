@@ -1,7 +1,7 @@
 """Measures training with a probe, a viewer or a log, against the same training without.
 
-The two trainings take turns. A round is an epoch of Brax's PPO, or an iteration of mjlab's RSL-RL
-or of Stable-Baselines3's PPO.
+The two trainings take turns. A round is an epoch of Brax's PPO, or an iteration of RSL-RL or of
+Stable-Baselines3's PPO.
 """
 
 import contextlib
@@ -58,7 +58,12 @@ _SB3_CASES = {
     "8_workers": ("HalfCheetah-v5", "8", "SubprocVecEnv"),
     "ant": ("Ant-v5", "1", "DummyVecEnv"),
 }
-_SB3_SECONDS, _SB3_KEPT_SPEED = 60.0, 0.97
+_ISAAC_LAB_TASKS = {
+    "go2": "Isaac-Velocity-Flat-UnitreeGo2",
+    "ant": "Isaac-Ant",
+    "cartpole": "Isaac-Cartpole",
+}
+_OTHERS_SECONDS, _OTHERS_KEPT_SPEED = 60.0, 0.97
 # It has as many joints as a quadruped.
 _LINKS = 12 * "<body><joint/><geom size='1'/></body>"
 _ROBOT = (
@@ -144,17 +149,28 @@ def measure_mjlab_more(workload: Workload) -> Iterator[Figure]:
         yield _speed(f"mjlab_viewer_{key}", what, taken, 0.95)
 
 
+def measure_isaac_lab(workload: Workload) -> Iterator[Figure]:
+    for key, task in _ISAAC_LAB_TASKS.items():
+        what, program = f"RSL-RL on {task}", ("isaac_lab_trainer.py", task)
+        python, viewer = workload.pythons.get("--isaac-lab"), contextlib.nullcontext()
+        taken = _rounds(python, program, what, _OTHERS_SECONDS, viewer)
+        with_log = f"{what}: with a log / with no probe"
+        yield _speed(f"isaac_lab_probe_{key}", with_log, taken, _OTHERS_KEPT_SPEED)
+        own = sum(each.probe_seconds for each in taken) if taken else None
+        yield _share(f"isaac_lab_share_{key}", what, own, taken, _OTHERS_KEPT_SPEED)
+
+
 def measure_sb3(workload: Workload) -> Iterator[Figure]:
     for key, case in _SB3_CASES.items():
         what = "Stable-Baselines3's PPO on {}, with {} in a {}".format(*case)
         program, viewer = ("sb3_trainer.py", *case), contextlib.nullcontext()
-        taken = _rounds(workload.sb3_python, program, what, _SB3_SECONDS, viewer)
+        taken = _rounds(workload.pythons.get("--sb3"), program, what, _OTHERS_SECONDS, viewer)
         with_log = f"{what}: with a log / with no probe"
-        yield _speed(f"sb3_probe_{key}", with_log, taken, _SB3_KEPT_SPEED)
+        yield _speed(f"sb3_probe_{key}", with_log, taken, _OTHERS_KEPT_SPEED)
         # The clock does not see into the workers.
         if "worker" not in key:
             own = sum(each.probe_seconds for each in taken) if taken else None
-            yield _share(f"sb3_share_{key}", what, own, taken, _SB3_KEPT_SPEED)
+            yield _share(f"sb3_share_{key}", what, own, taken, _OTHERS_KEPT_SPEED)
 
 
 def _mjlab_figures(workload: Workload, key: str, task: str, seconds: float) -> Iterator[Figure]:
@@ -187,8 +203,8 @@ def _share(
 def _mjlab_rounds(
     workload: Workload, task: str, seconds: float, viewer: contextlib.AbstractContextManager[None]
 ) -> list[Round]:
-    what = f"RSL-RL on {task}"
-    return _rounds(workload.mjlab_python, ("mjlab_trainer.py", task), what, seconds, viewer)
+    python = workload.pythons.get("--mjlab")
+    return _rounds(python, ("mjlab_trainer.py", task), f"RSL-RL on {task}", seconds, viewer)
 
 
 def _rounds(

@@ -14,16 +14,14 @@ if TYPE_CHECKING:
 
 SUMMARY = "Measure our cost beside the bare engine, in one run."
 
+_TRAINERS = {"--mjlab": "mjlab", "--isaac-lab": "Isaac Lab", "--sb3": "Stable-Baselines3"}
+
 
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_simulation(parser)
     parser.add_argument("--only", metavar="A,B", help="some sections, such as throughput,memory")
-    parser.add_argument(
-        "--mjlab", metavar="PYTHON", help="a Python with mjlab and the probe, for its two sections"
-    )
-    parser.add_argument(
-        "--sb3", metavar="PYTHON", help="a Python with Stable-Baselines3 and the probe"
-    )
+    for option, trainer in _TRAINERS.items():
+        parser.add_argument(option, metavar="PYTHON", help=f"a Python with {trainer} and the probe")
     output.add_json(parser, "the figures")
     add = parser.add_argument_group("sweep").add_argument
     add(
@@ -40,8 +38,10 @@ def run(parsed: argparse.Namespace) -> output.Printout:
     arguments.check_simulation(parsed)
     if parsed.sweep:
         return _sweep(parsed)
-    for option, python in (("--mjlab", parsed.mjlab), ("--sb3", parsed.sb3)):
-        if python is not None and not shutil.which(python):
+    given = {option: getattr(parsed, option[2:].replace("-", "_")) for option in _TRAINERS}
+    pythons = {option: python for option, python in given.items() if python is not None}
+    for option, python in pythons.items():
+        if not shutil.which(python):
             raise errors.Error(f"{option} needs a Python program, and {python} is none.")
     from batchstudio import bench
 
@@ -51,7 +51,7 @@ def run(parsed: argparse.Namespace) -> output.Printout:
         figures.append(figure.as_json())
         print(_line(figure), flush=True)
 
-    setup = bench.run(arguments.simulation(parsed), parsed.only, parsed.mjlab, parsed.sb3, show)
+    setup = bench.run(arguments.simulation(parsed), parsed.only, pythons, show)
     text = "\n" + ", ".join(f"{name} {value}" for name, value in setup.items())
     return output.Printout(setup | {"figures": figures}, text)
 

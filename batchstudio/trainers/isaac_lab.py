@@ -239,7 +239,7 @@ def _with_visuals(env: Any, faults: Faults) -> Any:
     with faults.contained("read the robots' visual meshes"):
         # With Isaac Sim, USD must not be imported before the app has started.
         from isaaclab.sim.utils.newton_model_utils import replace_newton_builder_shape_colors
-        from newton import ModelBuilder
+        from newton import ModelBuilder  # pyright: ignore[reportAttributeAccessIssue]
 
         builder, stage = ModelBuilder(), env.sim.stage
         options = {"hide_collision_shapes": True, "skip_mesh_approximation": True}

@@ -21,7 +21,7 @@ from batchstudio.trainers.newton import names
 from batchstudio.trainers.newton.shapes import Shapes, add_surroundings, use_surroundings
 
 if TYPE_CHECKING:
-    from newton import ModelBuilder  # pyright: ignore[reportMissingImports]
+    from newton import ModelBuilder  # pyright: ignore[reportAttributeAccessIssue]
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
 
 _KINDS = ("qpos", "body_", "jnt_", "dof_", "geom_", "site_", "eq_", "actuator_", "pair_", "tendon_")
