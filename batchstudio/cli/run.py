@@ -165,8 +165,10 @@ def _problems(launch: Launch) -> list[str]:
     if not (reports := launch.reports()):
         return [
             "the command made no env that batchstudio knows, so nothing was recorded. "
-            f"{known_trainers()} For another trainer, add a batchstudio.Probe to the script, or "
-            "write a batchstudio.Adapter. For a deployment script, give --record FILE."
+            f"{known_trainers()} For a single env of Gymnasium, or one that is named as if for "
+            "evaluation, add batchstudio.watch(env) to the script. For another trainer, add a "
+            "batchstudio.Probe, or write a batchstudio.Adapter. For a deployment script, give "
+            "--record FILE."
         ]
     failures = sorted(map(json.loads, launch.reports(FAILURE_REPORT)))
     return [

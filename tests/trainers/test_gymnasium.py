@@ -180,6 +180,14 @@ def test_a_scripts_own_probe_keeps_the_log_of_run(tmp_path):
     assert "mine" in bs.Run(log).curves
 
 
+def test_a_script_can_choose_mujocos_renderer_after_it_has_imported_the_trainer(tmp_path):
+    script = (
+        "import os, gymnasium, stable_baselines3; os.environ['MUJOCO_GL'] = 'disable'; "
+        "import mujoco; assert not hasattr(mujoco, 'GLContext')"
+    )
+    finished([*RUN, "--", BIN / "python", "-c", script], tmp_path)
+
+
 def test_evaluate_is_refused(tmp_path):
     command = [BIN / "batchstudio", "evaluate", "--checkpoint", __file__, "--out", "report", "--"]
     done = subprocess.run(

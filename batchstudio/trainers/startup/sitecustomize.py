@@ -5,6 +5,7 @@ so it needs only the standard library, and no recent syntax.
 """
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import json
@@ -15,6 +16,16 @@ from types import ModuleType
 
 _LAUNCH = json.loads(os.environ.get("BATCHSTUDIO_RUN", "{}"))
 _IS_DEPLOYMENT = bool(_LAUNCH.get("journals"))
+
+# These modules do not import MuJoCo, and the probe does. A script may set `MUJOCO_GL` after it has
+# imported them, so each is patched only once an env of its class has been made.
+_VECTOR_ADAPTERS = "batchstudio.trainers.gymnasium"
+_VECTOR_ENVS = {
+    "gymnasium.vector.async_vector_env": "AsyncVectorEnv",
+    "gymnasium.vector.sync_vector_env": "SyncVectorEnv",
+    "stable_baselines3.common.vec_env.dummy_vec_env": "DummyVecEnv",
+    "stable_baselines3.common.vec_env.subproc_vec_env": "SubprocVecEnv",
+}
 
 
 def _adapter_modules() -> "dict[str, str]":
@@ -57,6 +68,19 @@ def _patch(module: ModuleType) -> None:
         patch(module)
 
 
+def _patch_after_first_env(module: ModuleType, env_class: type) -> None:
+    initialise = env_class.__init__
+    unpatched = [module]
+
+    @functools.wraps(initialise)
+    def initialise_and_patch(env: object, *arguments: object, **options: object) -> None:
+        initialise(env, *arguments, **options)
+        if unpatched:
+            _patch(unpatched.pop())
+
+    env_class.__init__ = initialise_and_patch
+
+
 class _Finder:
     """Finds the trainers' modules as Python would, and patches each one once it has run.
 
@@ -94,10 +118,17 @@ class _Finder:
             ready = [m for m in self._unpatched if self._adapters[m.__name__] not in self._running]
             self._unpatched = [each for each in self._unpatched if each not in ready]
             for each in ready:
-                _patch(each)
+                self._patch_in_time(each)
 
         spec.loader.exec_module = execute_and_patch
         return spec
+
+    def _patch_in_time(self, module: ModuleType) -> None:
+        env_class = getattr(module, _VECTOR_ENVS.get(module.__name__, ""), None)
+        if env_class and self._adapters[module.__name__] == _VECTOR_ADAPTERS:
+            _patch_after_first_env(module, env_class)
+        else:
+            _patch(module)
 
 
 def _run_hidden_sitecustomize() -> None:
