@@ -43,8 +43,8 @@ class Footprint:
         drift: The `[nq, 3]` matrix that maps `qpos - qpos0` to the robot's horizontal displacement.
             It is zero unless the robot moves over nothing but planes. Only then can the grid keep
             the robot in its cell without a visible change to the scene.
-        carrier: The mocap body on which the robot is mounted, if there is nothing else but planes
-            that stays in place. mjlab puts each env's arm at its own place in that way.
+        carrier: The mocap body on which the robot is mounted, unless it stands on a terrain. mjlab
+            and Newton put each env's arm at its own place in that way.
         is_mobile: Whether the robot has a free joint.
         scenery: `[ngeom]`, whether each geom is the same in every pose.
         raised: The robot's own box, if it is mounted well above the floor, as a hand is.
@@ -134,7 +134,11 @@ class Footprint:
         drift = np.zeros((model.nq, 3))
         static = solid & (model.body_weldid[model.geom_bodyid] == 0)
         is_robot = model.ntree == 1 or model.tree_dofnum[model.body_treeid[torso]] > 6
-        if not static.any() and is_robot:
+        root = model.body_rootid[torso]
+        own = solid & (model.body_rootid[model.geom_bodyid] == root)
+        # A cart's rail may be on a mocap body.
+        has_mount = (own & (model.body_treeid[model.geom_bodyid] < 0)).any()
+        if not static.any() and not has_mount and is_robot:
             for joint in np.flatnonzero(model.jnt_bodyid == torso):
                 address = model.jnt_qposadr[joint]
                 if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_FREE:
@@ -146,12 +150,10 @@ class Footprint:
         robot_side = float(np.ptp(corners, axis=0).max()) or side
         on_mocap = model.body_mocapid[model.body_rootid] >= 0
         scenery = (model.body_weldid[model.geom_bodyid] == 0) & ~on_mocap[model.geom_bodyid]
-        is_carried = on_mocap[torso] and not (scenery & solid).any()
-        carrier = int(model.body_rootid[torso]) if is_carried else None
+        is_on_terrain = (scenery & solid).any() and side > _TERRAIN_RATIO * robot_side
+        carrier = int(root) if on_mocap[torso] and not is_on_terrain else None
         is_mobile = bool(model.body_dofnum[torso] == 6)
         height = max(float(high[2] - floor), 0.0)
-        root = model.body_rootid[torso]
-        own = solid & (model.body_rootid[model.geom_bodyid] == root)
         is_mounted = own.any() and not model.body_dofnum[root] and not drift.any() and not is_mobile
         raised = _RaisedBox.of(lows[own].min(0), highs[own].max(0), floor) if is_mounted else None
         return Footprint(side, robot_side, base, height, drift, carrier, is_mobile, scenery, raised)
