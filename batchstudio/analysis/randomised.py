@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import mujoco
 import numpy as np
 
 from batchstudio.analysis.wording import listed
 from batchstudio.history.model.model_arrays import Fields
-from batchstudio.history.model.models import NOMINAL_FIELDS, Models, nominal_field
+from batchstudio.history.model.models import NEWTON, NOMINAL_FIELDS, Models, nominal_field
 from batchstudio.history.schema import labels
 
 DERIVED_FIELDS = frozenset(
@@ -71,7 +72,25 @@ def parameters(models: Models, fields: Fields) -> list[Parameter]:
         for field, values in fields.items()
         if field not in DERIVED_FIELDS
         for where in map(tuple, np.argwhere(varies(values)).tolist())
+        if not _is_newtons_doing(models.nominal, field, where)
     ]
+
+
+def _is_newtons_doing(model: mujoco.MjModel, field: str, where: tuple[int, ...]) -> bool:
+    """Returns whether Newton gives each env its own value of a number, though nobody draws it.
+
+    It puts the env's origin into the places of free and static bodies, and computes the `solref` of
+    a joint's limit from the inertia.
+    """
+    if not model.names.startswith(NEWTON.encode() + b"\0"):
+        return False
+    if field in ("qpos0", "qpos_spring"):
+        free = model.jnt_qposadr[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]
+        return where[0] in (*free, *(free + 1))
+    if field in ("geom_pos", "site_pos"):
+        bodies = model.geom_bodyid if field == "geom_pos" else model.site_bodyid
+        return not bodies[where[0]] and where[1] < 2
+    return field == "jnt_solref"
 
 
 def varies(values: np.ndarray, floor: float = 0.0) -> np.ndarray:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
+from batchstudio.analysis import randomised
 from batchstudio.history.model.models import Models
 
 FEET = "".join(f'<geom name="foot{i}" size=".1"/>' for i in range(50))
@@ -25,6 +26,17 @@ def batch(seed, planted):
     models = Models(lambda: MODEL, lambda: {"geom_friction": friction}, np.arange(256))
     vars(history.store.origin)["models"] = models
     return history, fails, friction[..., 0]
+
+
+@pytest.mark.parametrize(("name", "count"), [("Newton", 6), ("other", 12)])
+def test_newtons_origins_and_limits_are_no_parameters(name, count):
+    body = '<body><freejoint/><geom size="1"/></body>'
+    xml = f'<mujoco model="{name}"><worldbody><geom size="1"/>{body}</worldbody></mujoco>'
+    model, random = mujoco.MjModel.from_xml_string(xml), np.random.default_rng(0)
+    fields = {"geom_pos": random.random((4, 2, 3)), "jnt_solref": random.random((4, 1, 2))}
+    fields["qpos0"] = random.random((4, 7)) * (np.arange(7) < 4)
+    models = Models(lambda: model, lambda: fields, np.arange(4))
+    assert len(randomised.parameters(models, fields)) == count
 
 
 def test_the_planted_cause_among_fifty_is_listed_first():

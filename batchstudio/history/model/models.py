@@ -14,6 +14,9 @@ from batchstudio.history.model import model_arrays
 from batchstudio.history.model.model_arrays import Fields, get_field
 from batchstudio.history.schema.arrays import to_numpy
 
+NEWTON = "Newton"
+"""The name of a model that was made of Newton's solver."""
+
 # The cache has room for as many envs as the window can show. Each is a copy, with meshes.
 _MAX_CACHED_MODELS = 64
 # `mj_setConst` rewrites these, but a randomised model on the device keeps them as they were.

@@ -15,7 +15,7 @@ import warp as wp
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, rebuilder
 from batchstudio.history.model.model_arrays import Fields, get_field, set_field
-from batchstudio.history.model.models import nominal_field
+from batchstudio.history.model.models import NEWTON, nominal_field
 from batchstudio.history.schema import labels
 from batchstudio.trainers.newton import names
 from batchstudio.trainers.newton.shapes import Shapes, add_surroundings, use_surroundings
@@ -60,7 +60,7 @@ class SolverModel:
         added = _names_of_added(short, shapes)
 
         def extend(spec: mujoco.MjSpec) -> None:
-            spec.modelname = "Newton"
+            spec.modelname = NEWTON
             add_surroundings(spec)
             for name, each in zip(added, shapes.added, strict=True):
                 shapes.add(spec, short["body"][each.body], name, each)
