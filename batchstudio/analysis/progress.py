@@ -130,8 +130,11 @@ class TrainingProgress:
         text = _listed(self.paid) or "nothing"
         if not charged:
             return f"{text}; charged nothing"
-        size = f"{charged / paid:.0%} of that" if charged < 2 * paid else ""
-        size = size or (f"{charged / paid:,.1f} times that" if paid else f"{charged:.3g} a step")
+        # Some trainers' terms are per second and others' per step, so only their ratio is given.
+        if not paid:
+            return f"{text}; charged for {_listed(self.charged)}"
+        ratio = charged / paid
+        size = f"{ratio:.0%} of that" if ratio < 2 else f"{ratio:,.1f} times that"
         return f"{text}; charged {size}, for {_listed(self.charged)}"
 
 

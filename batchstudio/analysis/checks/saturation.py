@@ -275,8 +275,11 @@ def saturation(history: BaseHistory, env: int | None) -> Iterator[Finding]:
     lengths = np.add(*(numerics.run_lengths(counts & (drives.clipped == way)) for way in (1, -1)))
     longest, lasts, shares = lengths.max(axis=0), lengths.argmax(axis=0), (lengths > 0).mean(axis=0)
     firsts = np.minimum(lasts + 1 - longest, lasts)
-    ends = np.take_along_axis(drives.position, np.array([firsts, lasts]), axis=0)
-    gained = (ends[1] - ends[0]) * np.take_along_axis(drives.clipped, lasts[None], axis=0)[0]
+    # A joint that brakes a swing first loses ground, so its gain counts from where it turns.
+    ahead = drives.position * np.take_along_axis(drives.clipped, lasts[None], axis=0)
+    all_rows = np.arange(len(ahead))[:, None, None]
+    turn = ahead.min(axis=0, where=(firsts <= all_rows) & (all_rows <= lasts), initial=np.inf)
+    gained = np.take_along_axis(ahead, lasts[None], axis=0)[0] - turn
     needed = max(_STUCK_SECONDS / history.dt, MIN_ROWS)
     found = (longest >= needed) & (shares >= _STUCK_SHARE)
     # A joint that is on its way to a far target is not stuck.

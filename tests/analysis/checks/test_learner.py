@@ -154,6 +154,11 @@ def test_progress_has_the_trend_the_endings_and_the_pay(tmp_path, pay, verdict):
     assert state.trends["episode_length"].last == 40
 
 
+def test_charges_alone_are_given_only_as_shares():
+    state = progress.TrainingProgress(until="step 9", terms={"error": -0.3, "effort": -0.1})
+    assert state.lines()["paid for"] == "nothing; charged for error 75%, effort 25%"
+
+
 def test_a_step_is_given_in_the_trainers_words(tmp_path):
     counted = logged.eventful(tmp_path / "counted").reader.read()
     plain = logged.log(tmp_path / "plain", logged.rows(50)).reader.read()

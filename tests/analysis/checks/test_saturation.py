@@ -87,6 +87,13 @@ def test_a_servo_that_is_stuck_in_one_env_is_found():
     assert not found(history, env=2)
 
 
+def test_a_servo_that_brakes_a_swing_and_brings_it_back_is_not_stuck():
+    qpos, ctrl = np.zeros((2, 100, 40, 1))
+    qpos[50:90, 3, 0], ctrl[50:90, 3] = -0.5 * np.sin(np.linspace(0, np.pi, 40)), 2.5
+    history = bs.from_arrays(hinge(SERVO), dt=0.02, qpos=qpos, ctrl=ctrl)
+    assert "saturation/stuck" not in found(history)
+
+
 @pytest.mark.parametrize(
     ("gravity", "envs", "severity"), [(20, 3, "note"), (5, 3, "warning"), (20, 30, "warning")]
 )
