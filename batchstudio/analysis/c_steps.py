@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from batchstudio.history.memory_store import MemoryStore
-from batchstudio.history.model import mujoco_log
+from batchstudio.history.model import model_arrays, mujoco_log
 from batchstudio.history.schema import channels, state
 
 # A change of position below this, in metres or radians, is not examined for a cause.
@@ -24,6 +24,11 @@ _MAX_SUBSTEPS = 200
 _BETTER = 10.0
 # A gap below this, in metres or radians, may be the rounding of single precision.
 _ROUNDING_GAP = 1e-7
+
+# From this version on, an implicit integrator leaves out the damping of a joint's actuators while
+# the joint's force is clamped. A stiff servo then moves many times as far in one step.
+_CLAMP_STOPS_DAMPING = (4, 0)
+_IMPLICIT = int(mujoco.mjtIntegrator.mjINT_IMPLICIT), int(mujoco.mjtIntegrator.mjINT_IMPLICITFAST)
 
 
 class SingleSteps:
@@ -90,11 +95,37 @@ class SingleSteps:
     def walk(self) -> Iterator[tuple[int, mujoco.MjModel, mujoco.MjData]]:
         """Yields the index of each row but the first, the model of its step, and one `MjData`."""
         models, model = self.origin.models, _without_reset(self.model)
-        data = mujoco.MjData(model)
+        made_with = model_arrays.parse_version(self.origin.mujoco_version)
+        is_older = (
+            made_with < _CLAMP_STOPS_DAMPING <= model_arrays.parse_version(mujoco.__version__)
+        )
+        is_affected = (
+            is_older and model.opt.integrator in _IMPLICIT and model.jnt_actfrclimited.any()
+        )
+        data = (_OlderData if is_affected else mujoco.MjData)(model)
         for index, step in enumerate(self.steps[1:], 1):
             if models.last_change(self._env, step) == step:
                 models.apply_fields(model, self._env, step)
             yield index, model, data
+
+
+class _OlderData(mujoco.MjData):
+    """The data of rows that a MuJoCo from before `_CLAMP_STOPS_DAMPING` has made."""
+
+
+def _step_as_older(model: mujoco.MjModel, data: mujoco.MjData) -> None:
+    """Takes a step in which a joint at its force limit keeps its actuators' implicit damping."""
+    joints, applied = np.flatnonzero(model.jnt_actfrclimited), data.qfrc_applied.copy()
+    dofs = model.jnt_dofadr[joints]
+    model.jnt_actfrclimited[joints] = False
+    try:
+        mujoco.mj_step1(model, data)
+        mujoco.mj_fwdActuation(model, data)
+        asked = data.qfrc_actuator[dofs]
+        data.qfrc_applied[dofs] += asked.clip(*model.jnt_actfrcrange[joints].T) - asked
+        mujoco.mj_step2(model, data)
+    finally:
+        model.jnt_actfrclimited[joints], data.qfrc_applied[:] = True, applied
 
 
 def _without_reset(model: mujoco.MjModel) -> mujoco.MjModel:
@@ -131,7 +162,7 @@ def stepped(
             if has_diverged():
                 break
             try:
-                mujoco.mj_step(model, data)
+                (_step_as_older if isinstance(data, _OlderData) else mujoco.mj_step)(model, data)
             except mujoco.FatalError:
                 data.qpos[:] = np.nan
     if has_diverged():

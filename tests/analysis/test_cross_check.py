@@ -311,3 +311,22 @@ def test_a_replay_follows_each_ctrl_and_a_moved_body_or_says_what_it_lacks():
     del arrays["ctrl_substeps"]
     with pytest.warns(UserWarning, match="cannot repeat the rows.*ctrl_substeps"):
         bs.branch(bs.from_arrays(scene(), **arrays), 0, 0, backend="mujoco")
+
+
+@pytest.mark.parametrize(("version", "agrees"), [("3.12.0", True), ("4.1.0", False)])
+def test_a_clamped_joint_keeps_its_implicit_damping_if_the_rows_mujoco_did(version, agrees):
+    model = mujoco.MjModel.from_xml_string("""<mujoco>
+      <option integrator="implicitfast" timestep="0.004"/><worldbody><body>
+        <joint name="j" actuatorfrcrange="-87 87"/>
+        <inertial pos="0 0 0" mass="1" diaginertia=".01 .01 .01"/></body></worldbody>
+      <actuator><position joint="j" kp="800" kv="40"/></actuator></mujoco>""")
+    ctrl, qpos, qvel = np.zeros((3, 20, 1))
+    ctrl[1:, 0] = np.random.default_rng(0).normal(size=19)
+    for step in range(1, 20):
+        force = np.clip(800 * (ctrl[step] - qpos[step - 1]) - 40 * qvel[step - 1], -87, 87)
+        qvel[step] = qvel[step - 1] + 0.004 * force / (0.01 + 0.004 * 40)
+        qpos[step] = qpos[step - 1] + 0.004 * qvel[step]
+    rows = {"qpos": qpos, "qvel": qvel, "ctrl": ctrl, "state_was_set": np.zeros(20, bool)}
+    history = bs.from_arrays(model, dt=0.004, **rows)
+    history.store.origin = dataclasses.replace(history.store.origin, mujoco_version=version)
+    assert (bs.cross_check(history, 0, 0).step_gap.max() < 1e-6) == agrees
