@@ -15,12 +15,13 @@ import warp as wp
 from batchstudio import errors
 from batchstudio.history.model import model_arrays, rebuilder
 from batchstudio.history.model.model_arrays import Fields, get_field, set_field
-from batchstudio.history.model.models import nominal_field
+from batchstudio.history.model.models import NEWTON, nominal_field
 from batchstudio.history.schema import labels
 from batchstudio.trainers.newton import names
 from batchstudio.trainers.newton.shapes import Shapes, add_surroundings, use_surroundings
 
 if TYPE_CHECKING:
+    from newton import ModelBuilder  # pyright: ignore[reportAttributeAccessIssue]
     from newton.solvers import SolverMuJoCo  # pyright: ignore[reportMissingImports]
 
 _KINDS = ("qpos", "body_", "jnt_", "dof_", "geom_", "site_", "eq_", "actuator_", "pair_", "tendon_")
@@ -44,20 +45,22 @@ class SolverModel:
         lost: A phrase for each part that the model lacks, such as a cloth's elasticity.
     """
 
-    def __init__(self, solver: "SolverMuJoCo", timestep: float) -> None:
-        """`timestep` is the seconds of one call of the solver's `step`."""
+    def __init__(
+        self, solver: "SolverMuJoCo", timestep: float, dressed: "ModelBuilder | None" = None
+    ) -> None:
+        """`timestep` is the seconds of one call of the solver's `step`. `dressed` is `Shapes`'."""
         check_backend(solver)
         self._template: mujoco.MjModel = solver.mj_model
         self._mjw_model = solver.mjw_model
         self._has_newtons_contacts = not solver.mjw_model.opt.run_collision_detection
-        short, shapes = names.short_names(solver), Shapes(solver)
+        short, shapes = names.short_names(solver), Shapes(solver, dressed)
         edits = shapes.edits() | {"opt.timestep": np.array(timestep)}
         self._names = [name for name in _batched_fields(solver) if name not in edits]
         values = self._of_world_0()
         added = _names_of_added(short, shapes)
 
         def extend(spec: mujoco.MjSpec) -> None:
-            spec.modelname = "Newton"
+            spec.modelname = NEWTON
             add_surroundings(spec)
             for name, each in zip(added, shapes.added, strict=True):
                 shapes.add(spec, short["body"][each.body], name, each)
