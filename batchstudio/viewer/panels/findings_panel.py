@@ -253,7 +253,7 @@ class FindingsPanel:
     def _want_plot(
         self, finding: Finding, channel: str | None = None, component: str | int | None = None
     ) -> None:
-        self._controls.wanted_plot = channel, component, finding  # pyright: ignore[reportAttributeAccessIssue]
+        self._controls.wanted_plot = channel, component, finding
 
     def _show_overlay(self, finding: Finding) -> None:
         """Switches a finding's overlay on, in place of the one that the last finding added."""

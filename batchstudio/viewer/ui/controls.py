@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mujoco.studio import messages, sim, ux, viewer_protocol
 
+from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.history import History
 from batchstudio.history.region import span
 from batchstudio.history.schema.channels import GHOST
@@ -53,7 +54,7 @@ class Controls:
         branch_problem: Why the last branch could not be made, if it could not.
         needs_ghost: Whether the ghost overlay has been switched on for a branch or a comparison.
         ranking: The envs in the heat map's present order, the worst first.
-        wanted_plot: A channel and a component that the Plots panel is to show first, if any.
+        wanted_plot: A finding that the Plots panel is to show first, with its channel and component.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class Controls:
         self.upload_image = viewer.upload_image
         self.branch_problem = ""
         self.ranking = np.zeros(0, int)
-        self.wanted_plot: tuple[str, str | int | None] | None = None
+        self.wanted_plot: tuple[str | None, str | int | None, Finding] | None = None
         self.needs_ghost = self.store.is_branch or GHOST + "qpos" in self.store.layout.fields
         self.breakpoints = Breakpoints(viewer, report)
         self.choose_overlays(

@@ -105,7 +105,7 @@ class Panels:
     def update(self) -> None:
         """Does the work of each frame that does not depend on a panel being shown."""
         controls = self._controls
-        if _FINDINGS in self._instances:
+        if _FINDINGS in self._instances or controls.run is not None:
             self[_FINDINGS].update()
         if controls.wanted_plot is not None:
             self[_PLOTS].show_first(*controls.wanted_plot)
