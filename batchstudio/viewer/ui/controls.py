@@ -54,7 +54,7 @@ class Controls:
         branch_problem: Why the last branch could not be made, if it could not.
         needs_ghost: Whether the ghost overlay has been switched on for a branch or a comparison.
         ranking: The envs in the heat map's present order, the worst first.
-        wanted_plot: A finding that the Plots panel is to show first, with its channel and component.
+        wanted_plot: The channel, the component and the finding that Plots is to show first.
     """
 
     def __init__(
