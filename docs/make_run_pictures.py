@@ -12,13 +12,14 @@ from PIL import ImageGrab
 
 import batchstudio as bs
 from batchstudio.steppers.transition import Noise
+from batchstudio.viewer.ui.window import Window
 
 HERE = pathlib.Path(__file__).absolute().parent
-SECONDS_TO_SETTLE = 25
+SECONDS_TO_SETTLE = 15
 
 
 class Photographer(plugin.ViewerPlugin):
-    """Takes one picture of the window as it opens, and closes it."""
+    """Takes one picture of the window once a run has been examined, and closes it."""
 
     def __init__(self, name: str) -> None:
         self._path = HERE / "pictures" / f"{name}.png"
@@ -26,6 +27,10 @@ class Photographer(plugin.ViewerPlugin):
 
     @messages.handler
     def on_update(self, _: messages.UpdateEvent) -> None:
+        window = next(each for each in self.viewer.plugins.plugins if isinstance(each, Window))
+        run = window._parts and window._parts.controls.run
+        if run and run.examining.result is None:
+            self._due = time.monotonic() + SECONDS_TO_SETTLE
         if time.monotonic() > self._due:
             self._due = float("inf")
             ImageGrab.grab().save(self._path, optimize=True)
