@@ -192,6 +192,8 @@ class _Fitter:
             best, is_used = (small, is_small) if small[1] < best[1] / 2 else (best, is_used)
         if best is None:
             return None
+        if best[1] > _MAX_UNEXPLAINED / 2 and "v" in others:
+            best, is_used = _below_a_motors_curve(columns, is_used) or (best, is_used)
         weights, unexplained = best
         misses = ctrl - columns[..., :-1] @ weights
         offset, scale = float(np.median(misses[is_used])), float(weights[0])
@@ -222,6 +224,20 @@ def _regress(columns: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, floa
         return None
     weights = np.linalg.lstsq(inputs.T @ inputs, inputs.T @ output, rcond=1e-12)[0]
     return weights, float((output - inputs @ weights).std() / output.std())
+
+
+def _below_a_motors_curve(
+    columns: np.ndarray, is_used: np.ndarray
+) -> tuple[tuple[np.ndarray, float], np.ndarray] | None:
+    """Returns a regression that is exact for the rows of a slow joint and a small force, and those.
+
+    A DC motor's limit falls with its speed, so a force that it clips looks like any other.
+    """
+    speed, force = np.abs(columns[..., -2]), np.abs(columns[..., -1])
+    is_slow = is_used & (speed <= np.median(speed[is_used]))
+    is_weak = is_slow & (force < 0.5 * force[is_used].max())
+    found = _regress(columns, is_weak)
+    return (found, is_weak) if found is not None and found[1] < _EXACT else None
 
 
 def _joint_of(model: mujoco.MjModel, actuator: int) -> int | None:

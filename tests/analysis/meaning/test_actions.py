@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchstudio.analysis.meaning import actions
-from tests.support import walker
+from tests.support import driven, walker
 from tests.support.walker import DAMPING, HOME, KD, KP
 
 NOISE = walker.random_actions(60, 3)
@@ -95,3 +95,14 @@ def test_an_env_that_has_run_away_changes_nothing():
     rows["action"][50:, 0] = np.nan
     rows["ctrl"] = HOME + 0.25 * rows["action"]
     assert_all(actions.of(walker.history(rows)), index=np.arange(8), scale=0.25)
+
+
+def test_a_pd_law_is_found_although_a_dc_motors_curve_clips_most_of_its_forces():
+    def law(action, data):
+        low, high = np.clip(2 * (np.array([-1, 1]) - data.qvel[0] / 4), -2, 2)
+        return np.clip(5 * (4 * action - data.qpos) - 0.05 * data.qvel, low, high)
+
+    history = driven.rollout(driven.hinge("motor"), law, envs=16, steps=200, substeps=1)
+    (meaning,) = actions.of(history)
+    assert (meaning.control, meaning.in_script) == ("position", True)
+    assert (meaning.scale, meaning.kp, meaning.kd) == pytest.approx((4, 5, 0.05), rel=0.01)
