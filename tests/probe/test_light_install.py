@@ -112,7 +112,7 @@ def test_the_probe_loads_no_framework_and_says_what_needs_the_viewer(with_torch,
     assert process.returncode == 2
     with start("3.3", tmp_path, "doctor", program="batchstudio") as process:
         report = process.stdout.read()
-    assert "batchstudio-probe 0.1.0" in report and "mujoco 3.3.0, numpy 1.26" in report
+    assert "batchstudio-probe 0.2.0" in report and "mujoco 3.3.0, numpy 1.26" in report
     assert "gap" not in report
 
 
