@@ -25,6 +25,12 @@ def test_a_whole_program_is_marked_to_be_run(page):
     assert [code for code in fragments if "bs.Simulation(" in code] == []
 
 
+def test_the_readme_leads_to_every_page():
+    readme, *others = PAGES
+    paths = (page.relative_to(readme.parent) for page in others)
+    assert [path for path in paths if f"]({path})" not in readme.read_text()] == []
+
+
 @pytest.mark.parametrize(
     ("text", "right", "wrong"),
     [
@@ -53,7 +59,7 @@ def test_a_whole_program_is_marked_to_be_run(page):
         ("It is in `{}.py`.", "cli/arguments", "cli/options"),
         ("It is in `viewer/{}`.", "panels", "panes"),
         ("See [this]({}.md).", "tasks", "chores"),
-        ("See [this](python.md#{}).", "simulation", "emulation"),
+        ("See [this](reference/python.md#{}).", "simulation", "emulation"),
     ],
 )
 def test_a_planted_mistake_is_found(text, right, wrong):

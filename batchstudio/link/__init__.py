@@ -1,1 +1,1 @@
-"""Both ends of the socket between a trainer and a viewer. docs/attach.md gives the protocol."""
+"""Both ends of the socket between a trainer and a viewer. See docs/reference/formats.md."""

@@ -39,7 +39,7 @@ class Client:
     The trainer ends this viewer's pause and breakpoint when the connection closes.
 
     Attributes:
-        status: What came with the last answer. docs/attach.md lists its keys.
+        status: What came with the last answer. docs/reference/formats.md lists its keys.
         about: The trainer's description of what it records.
     """
 

@@ -10,7 +10,7 @@ import sys
 
 from tests.h100 import programs
 
-DOCS = pathlib.Path(__file__).parents[2] / "docs" / "performance.md"
+DOCS = pathlib.Path(__file__).parents[2] / "docs" / "reference" / "performance.md"
 MAX_PROBE_KERNELS = 15
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageGrab
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 STARTUP = ROOT / "tests" / "support" / "startup"
 # MJX imports Warp wherever it is installed, which doubles the time that a process takes to start.
 WITHOUT_WARP = {"BATCHSTUDIO_TEST_WITHOUT_WARP": "1"}

@@ -1,4 +1,4 @@
-"""A user's own adapter: the example of docs/adapters.md, and the mistakes that one can make in it."""
+"""A user's own adapter: the example of docs/reference/adapters.md, and the mistakes that one can make in it."""
 
 import copy
 import importlib
@@ -18,7 +18,7 @@ import pytest
 import batchstudio as bs
 from tests.support.running import ROOT, WITHOUT_WARP
 
-PAGE = (ROOT / "docs" / "adapters.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "adapters.md").read_text()
 FILES = dict(re.findall(r"```py\n# (\w+\.py)\n(.*?)```", PAGE, re.DOTALL))
 (TOML,) = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 (COMMAND,) = re.findall(r"```sh\nbatchstudio (.*?)\n```", PAGE)

@@ -1,1 +1,1 @@
-"""Recordings: histories as Zarr v3 groups. docs/recordings.md specifies the format."""
+"""Recordings: histories as Zarr v3 groups. See docs/reference/formats.md."""
