@@ -138,11 +138,22 @@ def _compute(
     pixels = _enlarged(colours.reshape(-1, columns, 3), width)
 
     if ranking.failures_first:
-        ranked = measures.failures_first(ranked, failures)
+        seen = failures if readable is not None else _with_lead(store, failures, unhealthy)
+        ranked = measures.failures_first(ranked, seen)
     failed = failures["position"][failures["value"] > 0]
     return HeatMapData(
         ranked, values, (low, high), np.flatnonzero(unhealthy), failed, pixels, columns
     )
+
+
+def _with_lead(store: Store, failures: np.ndarray, unhealthy: np.ndarray) -> np.ndarray:
+    """Replaces each fall whose start has left the history by the env's next, if it has one."""
+    later = store.steps[round(1 / store.origin.dt) :]
+    if not (store.steps.start and later):
+        return failures
+    found = search.rank(store, measures.FAILED, later, "max", len(store.env_ids), highest=True)
+    found = found[(found["value"] > 0) & ~unhealthy[found["position"]]]
+    return np.concatenate([found, failures[~np.isin(failures["position"], found["position"])]])
 
 
 def _rank(
@@ -352,7 +363,7 @@ class HeatMap:
             cells = (0.7, f"env {env}"), (5.3, value), (9.2, f"step {step:,}")
             if ui.item(f"worst{index}", cells, position == controls.selected, colour):
                 controls.jump(position, step)
-            ui.tip("Go to its first failure" if has_failed else "Go to that env and step")
+            ui.tip("Go to its failure" if has_failed else "Go to that env and step")
         for _ in range(len(listed), min(_MAX_LISTED, controls.num_envs)):
             ui.text("")
         ui.label("Grid")

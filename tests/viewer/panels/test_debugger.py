@@ -67,6 +67,17 @@ def test_a_map_of_65536_envs_has_a_pixel_for_each(show):
     )
 
 
+def test_the_worst_go_to_a_fall_whose_start_is_still_in_the_history(show):
+    done = np.zeros((200, 3), bool)
+    done[[12, 45, 80, 115], 0] = done[12, 1] = True
+    rows = {"qpos": np.zeros((200, 3, 1)), "reward": 1.0 - done, "done": done}
+    whole = bs.from_arrays(trainers.MODEL, dt=0.02, **rows)
+    for history, step in ((whole, 12), (whole.snapshot(steps=range(10, 200)), 80)):
+        window = show(history)
+        survey = settled(window, window.open_panel("batch").heat_map.query)
+        assert [line[:2] for line in survey.listed[:2]] == [(0, step), (1, 12)]
+
+
 def test_plots_follow_the_selected_env_and_keys_jump_between_marks(show, played):
     window = show(played)
     window.controls.jump(31, 12)
