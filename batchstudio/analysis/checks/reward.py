@@ -255,7 +255,9 @@ def _wrong_sign(batch: _TypicalLedger, term: Term) -> Finding | None:
         return None
 
     mean = float(values.mean())
-    text = f"The reward's term {term.name} {'pays' if pays else 'charges'} {abs(mean):.3g} a step"
+    text = (
+        f"The reward's term {term.name} {'pays' if pays else 'charges'} {abs(mean):.3g} on average"
+    )
     if is_seen:
         text += (
             f", and the policy gains as {what}, with a rank correlation of "
