@@ -92,7 +92,7 @@ def test_on_physx_it_says_at_once_that_it_cannot_record_and_training_goes_on(
     summary, printed = under_run(command, tmp_path, in_isaac_lab)
     assert printed.index("simulated by PhysX") < printed.index("Learning iteration")
     assert "physics=newton_mjwarp" in summary["problems"][0]
-    assert list(tmp_path.glob("logs/**/model_1.pt")) and not (tmp_path / "run").exists()
+    assert list(tmp_path.glob("logs/**/model_1.pt")) and not bs.Run(tmp_path / "run").clips
 
 
 def test_evaluate_says_that_it_cannot_drive_isaac_lab(tmp_path, in_isaac_lab):
