@@ -219,7 +219,7 @@ def test_the_trained_weights_are_the_same_without_batchstudio(run, tmp_path):
 def test_bad_options_are_refused_at_once(watched):
     condition, dt = watched["refusals"]
     assert "Did you mean 'reward'" in condition and "reads dt= from the env" in dt
-    with pytest.raises(bs.Error, match=r"no adapter for dict.*brax, mjlab, mujoco_playground"):
+    with pytest.raises(bs.Error, match=r"no adapter for dict.*brax, .*mjlab, mujoco_playground"):
         bs.watch({})
 
 
