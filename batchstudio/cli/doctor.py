@@ -46,7 +46,12 @@ def _versions() -> Iterator[_Result]:
 
     distribution = machine.LIGHT if machine.has_only_probe() else machine.FULL
     found, all_fit = [], True
-    for text in importlib.metadata.requires(distribution) or ():
+    requirements = importlib.metadata.requires(distribution) or []
+    if distribution == machine.LIGHT:
+        # The probe leaves it to the trainer to install MuJoCo, under either of its names.
+        name = "mujoco-core" if machine.version_of("mujoco-core") else "mujoco"
+        requirements.insert(0, f"{name}>=3.3,<4.3")
+    for text in requirements:
         needed = Requirement(text)
         if needed.marker is not None:
             continue
@@ -55,7 +60,7 @@ def _versions() -> Iterator[_Result]:
             all_fit = False
             problem = f"{needed.name} {version or 'is missing'}, but {distribution} needs {needed}"
             yield "versions", problem, f"pip install '{needed}'"
-        elif needed.name in ("mujoco", "numpy"):
+        elif needed.name in ("mujoco", "mujoco-core", "numpy"):
             found.append(f"{needed.name} {version}")
     if all_fit:
         yield "versions", f"{', '.join(found)} and the other dependencies fit", ""
