@@ -111,7 +111,12 @@ def test_nothing_moves_when_a_job_starts_or_ends(show, drawn, monkeypatch):
     gate.set()
     window.until(lambda: plots.derived_query.result and not panel.query.busy)
     window.frame(2)
-    assert {"plot1chart", "warning0"} <= during.keys() and drawn == during
+    assert {"plot1chart", "warning0"} <= during.keys()
+    # The playback may end meanwhile, which changes the icon of its button.
+    before, after = (
+        {k.rpartition("###")[2]: y for k, y in each.items()} for each in (during, drawn)
+    )
+    assert after == before
 
 
 def test_a_finding_of_the_run_puts_its_curve_on_the_strip(show, tmp_path):
