@@ -1,12 +1,15 @@
-"""Every name, keyword, flag, path and link that the docs show exists.
+"""Every name, keyword, flag, path, link and message that the docs show exists.
 
 `test_examples.py` runs their code.
 """
 
+import ast
+import re
+
 import pytest
 
-from tests.support import doc_checker
-from tests.support.running import PAGES
+from tests.support import doc_checker, source_code
+from tests.support.running import PAGES, ROOT
 
 
 def block(language, code):
@@ -66,3 +69,47 @@ def test_a_planted_mistake_is_found(text, right, wrong):
     assert doc_checker.mistakes(text.format(right)) == []
     (mistake,) = doc_checker.mistakes(text.format(wrong))
     assert wrong in mistake
+
+
+def texts_of_the_package():
+    """Returns its strings, without docstrings. An f-string has `{}` for each value."""
+    texts = []
+    for _, tree in source_code.modules():
+        nodes = list(ast.walk(tree))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            match node:
+                case ast.Constant(str(text)) if node not in docstrings:
+                    texts.append(text)
+                case ast.JoinedStr(parts):
+                    fixed = (p.value if isinstance(p, ast.Constant) else "{}" for p in parts)
+                    texts.append("".join(map(str, fixed)))
+    return texts
+
+
+def messages_not_among(texts, page):
+    """Returns what a page quotes in a heading or in a table's first column, and no text has.
+
+    `...` stands for a part that varies. A dependency's message is told apart by its place: it is
+    in the second column, after the name of its package.
+    """
+    places = re.findall(r"^(?:#+ .*|\|[^|]*)", page, re.MULTILINE)
+    missing = []
+    for message in re.findall(r"`([^`]+)`", "\n".join(places)):
+        pattern = re.compile(".*".join(re.escape(part.strip()) for part in message.split("...")))
+        if not any(map(pattern.search, texts)):
+            missing.append(message)
+    return missing
+
+
+def test_the_source_has_each_message_that_troubleshooting_quotes():
+    page, texts = (ROOT / "docs" / "troubleshooting.md").read_text(), texts_of_the_package()
+    assert messages_not_among(texts, page) == []
+
+    # Otherwise another layout of the page could leave nothing to check.
+    assert len(messages_not_among([], page)) > 60
+    reworded = [text.replace("is damaged", "is broken") for text in texts]
+    assert messages_not_among(reworded, page) == ["is damaged"]
+    # The first is only in a docstring, and the second has the parts of a message out of order.
+    planted = "## `A flight recorder`\n| `Unknown task`, `to step ... Waiting for` | Wait. |"
+    assert messages_not_among(texts, planted) == ["A flight recorder", "to step ... Waiting for"]
