@@ -38,6 +38,8 @@ _MAX_QUEUED_SINGLE_STEPS = 8
 
 # Studio's loop never sleeps by itself, and would starve the viewer's thread of the GIL.
 _YIELD_SECONDS = 0.005
+# While it plays, a pass with no step due has nothing to do. It waits for one, but only this long.
+_PLAYING_SECONDS = 0.03
 # Once it has stood still for a while, one pass for each frame of the window is enough.
 _IDLE_SECONDS, _IDLE_AFTER_SECONDS = 1 / 60, 0.5
 # In lockstep, the plugin waits up to this long for a step to be due, so that each event has one.
@@ -363,6 +365,8 @@ class Stepper(plugin.SimPlugin):
             self._last_cursor, self._moved_at = player.cursor, now
         if player.lockstep and not player.paused:
             return min(player.seconds_to_step, _MAX_WAIT_SECONDS)
+        if not player.paused:
+            return min(max(player.seconds_to_step, _YIELD_SECONDS), _PLAYING_SECONDS)
         return _IDLE_SECONDS if now - self._moved_at > _IDLE_AFTER_SECONDS else _YIELD_SECONDS
 
     def _warn_of_lost_noise(self) -> None:

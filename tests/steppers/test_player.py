@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from batchstudio.steppers.player import Player
+from batchstudio.steppers.player import Player, Stepper
 
 
 class Rig:
@@ -45,6 +45,18 @@ def test_it_keeps_to_the_wall_clock(speed):
     rig.run(5)
     assert rig.player.cursor == rig.steps[-1] == pytest.approx(500 * speed, abs=4)
     assert rig.player.steps_per_second == pytest.approx(100 * speed, rel=0.03)
+
+
+def test_the_windows_loop_makes_one_pass_for_each_row(monkeypatch):
+    rig = Rig()
+    stepper = Stepper(rig.player)
+    monkeypatch.setattr(stepper, "_report", lambda: None)
+    monkeypatch.setattr("time.sleep", lambda seconds: setattr(rig, "now", rig.now + seconds))
+    cursors = []
+    for _ in range(50):
+        stepper._on_step(None)
+        cursors.append(rig.player.cursor)
+    assert cursors == [*range(1, 51)] and rig.now == pytest.approx(0.5)
 
 
 def test_at_full_speed_the_device_is_never_idle_nor_far_ahead():
