@@ -190,6 +190,20 @@ def test_the_camera_goes_to_a_selected_env_that_is_out_of_sight(show, puck):
     assert top[0] == pytest.approx(637, abs=25) and top[1] < 340 < foot[1]
 
 
+def test_the_grid_is_fitted_to_a_smaller_window_unless_the_user_has_moved_the_camera(show, puck):
+    window = show(puck)
+    window.frame(5)
+    window.input._io.DisplaySize = imgui.Vec2(900, 800)
+    window.frame(10)
+    feet = [window.pixel_of(env, cell.ground_point) for env, cell in window.report.cells.items()]
+    assert window._window._screen().off_centre(np.array(feet)).max() < 0.95
+    window.viewer.camera.azimuth += 10
+    distance = window.viewer.camera.distance
+    window.input._io.DisplaySize = imgui.Vec2(1280, 800)
+    window.frame(10)
+    assert window.viewer.camera.distance == distance
+
+
 def test_the_selector_keeps_the_old_rows_while_the_device_is_busy(counter, monkeypatch):
     counter.step(2)
     selector, store, busy, asked = RowFetcher(counter.history), counter.batch.store, [True], []

@@ -50,6 +50,17 @@ class Camera:
         self._remaining_move = np.zeros(3)
         self._distance: float | None = None
         self._zoomed_at = math.inf
+        # The screen for which it has last framed, and where that left it.
+        self._framed: tuple[Screen, list[float]] | None = None
+
+    def has_lost_its_fit(self, screen: Screen) -> bool:
+        """Returns whether the scene has another size than it was framed for.
+
+        That does not count once the user has turned, zoomed or panned.
+        """
+        if self._framed is None or self._framed[0] == screen:
+            return False
+        return bool(np.allclose(self._placement(), self._framed[1], 1e-4, 1e-4))
 
     def project(self, points: np.ndarray, screen: Screen) -> np.ndarray:
         """Returns the pixels of `[n, 3]` points of the scene, or NaN where behind the camera."""
@@ -81,6 +92,7 @@ class Camera:
             camera.distance *= math.sqrt(filled)
         self._remaining_move[:] = 0
         self._last_target = self._distance = None
+        self._framed = screen, self._placement()
 
     def centre(self, target: np.ndarray, screen: Screen) -> None:
         """Starts a smooth move that brings a point to the middle of the uncovered part."""
@@ -120,6 +132,10 @@ class Camera:
             move = self._remaining_move * -math.expm1(-seconds / _GLIDE_SECONDS)
             camera.lookat[:] += move
             self._remaining_move -= move
+
+    def _placement(self) -> list[float]:
+        camera = self._viewer.camera
+        return [int(camera.type), *camera.lookat, camera.distance, camera.azimuth, camera.elevation]
 
     def _pan(self, pixel: np.ndarray, screen: Screen) -> np.ndarray:
         """Returns the move that brings what is at `pixel` to the middle of the uncovered part."""

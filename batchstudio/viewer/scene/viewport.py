@@ -132,7 +132,7 @@ class Viewport:
     def _frame_new_layout(
         self, screen: Screen, count: int, ground_points: np.ndarray, robot_top: np.ndarray | None
     ) -> None:
-        """Aims the camera anew if the grid of `count` envs has changed.
+        """Aims the camera anew if the grid of `count` envs has changed, or the room for it.
 
         It looks at the grid, but on a large terrain or in a close-up at the selected robot, whose
         top is at `robot_top` if it is shown.
@@ -151,7 +151,7 @@ class Viewport:
         # A close-up that goes on keeps only its angles, since a banner may have come or gone.
         turns = not (is_kept and self._is_first and is_alone)
         self._is_first, self.framed_for, self._framed_layout = False, scene, layout
-        if is_kept and turns:
+        if is_kept and turns and not self._camera.has_lost_its_fit(screen):
             return
         if not is_near or robot_top is None:
             height = footprint.height + 1.5 * anatomy.body_size(model)
