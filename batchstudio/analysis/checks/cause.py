@@ -73,8 +73,7 @@ def _causes(
         values = study.values_of(cause) * (1 if cause.failing > cause.others else -1)
         if not cause.in_model and _separation(values, group) < _MIN_SEPARATION:
             continue
-        column = int(np.where(group & asked & np.isfinite(values), values, -np.inf).argmax())
-        column = column if (group & asked)[column] else int((group & asked).argmax())
+        column = _example(history, values, group & asked, steps)
         channel, component = None, None
         if not cause.in_model:
             channel, shape = cause.field, history.channels[cause.field]
@@ -96,6 +95,12 @@ def _causes(
             Finding("cause", NOTE, text, *place, numbers, topic=cause.name, evidence=[shown])
         )
     return found[:_MAX_CAUSES]
+
+
+def _example(history: BaseHistory, values: np.ndarray, among: np.ndarray, steps: np.ndarray) -> int:
+    """Returns the env with the highest value, of those whose fall can be watched if any can."""
+    has_lead = (steps - history.steps.start) * history.dt >= evidence.LEAD_SECONDS
+    return int(np.lexsort((np.nan_to_num(values, nan=-np.inf), has_lead, among))[-1])
 
 
 def _separation(values: np.ndarray, group: np.ndarray) -> float:

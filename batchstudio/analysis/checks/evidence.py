@@ -15,6 +15,8 @@ from batchstudio.history.base_history import BaseHistory
 _MAX_STEPS = 240
 CLOSE_UP = 30
 """In so many steps, each one can be seen."""
+LEAD_SECONDS = 1.0
+"""A fall takes about this long, so an example of one should have that much before it."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -42,8 +42,6 @@ _TIGHT_DEGREES, _TIGHT_HEIGHT = 20, 0.15
 # Whatever is dropped from one height lands in the same step, but not a second later.
 _MIN_LIMIT_SECONDS = 1.0
 _MIN_ENVS_AT_LIMIT = 4
-# A fall takes about this long.
-_LEAD_SECONDS = 1.0
 _TIME_OUT_ADVICE = (
     "The learner then takes the last state for worthless, although nothing went wrong in it."
 )
@@ -235,7 +233,7 @@ def _best_seen(history: BaseHistory, endings: np.ndarray) -> tuple[int, int]:
     If none has, it is the one that has most.
     """
     before = np.minimum(boundaries.of(history).age, np.arange(len(endings))[:, None])
-    scores = np.where(endings, np.minimum(before, _LEAD_SECONDS / history.dt), -1)
+    scores = np.where(endings, np.minimum(before, evidence.LEAD_SECONDS / history.dt), -1)
     row, column = np.unravel_index(scores.argmax(), scores.shape)
     return int(row), int(column)
 

@@ -45,8 +45,10 @@ def test_a_cause_shows_each_envs_parameter_in_place_of_the_last_plot(show, drawn
     arrays = healthy()
     mass = MODEL.body_mass * np.random.default_rng(1).uniform(1, 2, (ENVS, MODEL.nbody))
     failing = np.sort(np.argsort(-mass[:, 2])[:8])
-    # The first fall has no row before it.
-    arrays["done"][0, failing[0]] = arrays["done"][70, failing[1:]] = True
+    # The first fall has no row before it, and that of the heaviest has few.
+    heaviest, second = np.argsort(-mass[:, 2])[:2]
+    steps = np.select([failing == failing[0], failing == heaviest], [0, 3], 70)
+    arrays["done"][steps, failing] = True
     arrays["ctrl"][50:90, 33] = 1.0
     history = bs.from_arrays(MODEL, **arrays)
     models = Models(lambda: MODEL, lambda: {"body_mass": mass}, np.arange(ENVS))
@@ -54,7 +56,7 @@ def test_a_cause_shows_each_envs_parameter_in_place_of_the_last_plot(show, drawn
     window = show(history)
     panel, plots = examined(window)
     stuck, ended, cause = panel.examined.findings
-    assert (ended.env, ended.step) == (failing[1], 70)
+    assert (ended.env, ended.step) == (failing[steps == 70][0], 70)
     assert {"1 warning", "warning0", "Show 2 notes###notes"} <= drawn.keys()
     assert "note0" not in drawn
 
@@ -63,7 +65,7 @@ def test_a_cause_shows_each_envs_parameter_in_place_of_the_last_plot(show, drawn
     window.frame(5)
     assert plots.plots[0].picker.channel == "saturation" and len(plots.exhibits) == 1
     panel.click(cause)
-    window.until(lambda: window.controls.selected_env == mass[:, 2].argmax())
+    window.until(lambda: window.controls.selected_env == second)
     window.frame(5)
     (spread,) = plots.exhibits
     failed, others = (band.group for band in spread.bands)
@@ -71,7 +73,7 @@ def test_a_cause_shows_each_envs_parameter_in_place_of_the_last_plot(show, drawn
     assert failed.envs.tolist() == failing.tolist() and len(others.envs) == ENVS - 8
     for group in (failed, others):
         np.testing.assert_allclose(group.values, mass[group.envs, 2], rtol=1e-6)
-    assert spread.caption == f"Env {mass[:, 2].argmax()}: {mass[:, 2].max():.3g}"
+    assert spread.caption == f"Env {second}: {mass[second, 2]:.3g}"
     assert "note1" in drawn and drawn["exhibit0band1"] < drawn["Other plots"] < drawn["plot0chart"]
 
 
