@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import pathlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import mujoco
 
 from batchstudio import errors
 from batchstudio.analysis import compare
+from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.ghost_store import GhostStore
 from batchstudio.analysis.history import History, history_of
 from batchstudio.analysis.run_axis import RunPair
@@ -41,6 +42,7 @@ class SourceFactory(BatchFactory):
         self,
         source: Simulation | History | Run | Recipe,
         ghost: Simulation | History | Run | None = None,
+        findings: Iterable[Finding] | None = None,
     ) -> None:
         """Takes the source to show. A recipe is compiled only if no plugin brings a scene."""
         self._simulation = source if isinstance(source, Simulation) else None
@@ -75,6 +77,13 @@ class SourceFactory(BatchFactory):
             raise errors.Error(
                 f"Give a Simulation, a History or a Run, not {type(source).__name__}."
             )
+        if findings is not None:
+            if not (isinstance(source, History) and self.first().store.fixed):
+                raise errors.Error(
+                    "Findings can be given only with rows that stay as they are. Give a recording, "
+                    "or a history's snapshot()."
+                )
+            self._first = self.first()._replace(findings=list(findings))
         self.run = RunPair(self._run, ghost) if self._run and isinstance(ghost, Run) else self._run
         self.path = task_loader.model_file(self._recipe.task)
         self.title = "scene" if self._first is None else self._first.store.origin.task

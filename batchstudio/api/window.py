@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.history import History
 from batchstudio.api.runs import Run
 from batchstudio.api.simulation import Simulation
@@ -26,6 +27,7 @@ def view(
     launchers: Iterable[Launcher] = (),
     breakpoints: Breakpoint | Iterable[Breakpoint] = (),
     ghost: Simulation | History | Run | None = None,
+    findings: Iterable[Finding] | None = None,
 ) -> None:
     """Shows a simulation, a history or a run, until the window is closed or Ctrl-C is pressed.
 
@@ -44,11 +46,13 @@ def view(
             simulation a JAX function `fn(channels) -> bool` of one env.
         ghost: A second history to compare with, drawn as a ghost. Both are shown as they are now.
             For a run, it is a second run, whose curves are laid over the first's.
+        findings: What the Findings tab lists in place of its own, such as the result of
+            `history.explain(against=run)`. The source must then be a recording or a snapshot.
     """
     # Imported here, so that Studio and ImGui are loaded only when a window is opened.
     from batchstudio.viewer.hosts import launch
 
-    factory = SourceFactory(source, ghost)
+    factory = SourceFactory(source, ghost, findings)
     launchers = launching.checked(factory.first().store.origin.models.nominal, launchers)
     if isinstance(breakpoints, str) or callable(breakpoints):
         breakpoints = [breakpoints]

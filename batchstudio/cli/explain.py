@@ -23,15 +23,20 @@ SUMMARY = "Say what went wrong in a recording, a run or a trainer, the most seve
 def add_options(parser: arguments.Parser) -> None:
     arguments.add_source(parser)
     parser.add_argument("--env", type=int, metavar="N", help="only what concerns this env")
+    add_against(parser)
+    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a fault or a warning")
+    arguments.add_checks(parser)
+
+
+def add_against(parser: arguments.Parser) -> None:
+    """Adds the options that `mismatches` reads."""
     parser.add_argument(
         "--against",
         metavar="RUN",
         help="a training's run or recording, to hold a deployment against",
     )
     parser.add_argument("--policy", metavar="FILE.onnx", help="with --against, the trained policy")
-    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on a fault or a warning")
-    arguments.add_checks(parser)
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -42,24 +47,17 @@ def run(parsed: argparse.Namespace) -> int:
     # What a user's check prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         arguments.load_checks(parsed)
-        training = None if parsed.against is None else _training(parsed.against)
         source = arguments.run_or_source(parsed)
         if not isinstance(source, Run) and source.trainer is not None:
             # Leave the GPU's memory to the trainer, whatever a user's check computes.
             os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-        if parsed.against is None and parsed.policy is None:
-            found = source.explain(parsed.env)
-        elif isinstance(source, Run):
-            raise errors.Error(
-                f"{source.path} is a run. Give the deployment first, and the run as --against."
-            )
-        else:
-            found = source.explain(parsed.env, against=training, policy=parsed.policy)
+        found = mismatches(parsed, source, parsed.env)
+        found = source.explain(parsed.env) if found is None else found
     if parsed.json:
         print(json_text.for_output([dataclasses.asdict(each) for each in found]))
     elif isinstance(source, Run):
         print_report(source, found, sys.stdout)
-    elif training is not None:
+    elif parsed.against is not None:
         if all(each.severity == NOTE for each in found):
             errors.say("No mismatch in what could be checked.", sys.stdout)
         print_findings(found, {}, sys.stdout)
@@ -69,12 +67,25 @@ def run(parsed: argparse.Namespace) -> int:
     return int(parsed.strict and any(each.severity != NOTE for each in found))
 
 
-def _training(path: str) -> "Run | History":
+def mismatches(
+    parsed: argparse.Namespace, source: "Run | History", env: int | None = None
+) -> "list[Finding] | None":
+    """Holds a source against the training of `--against`. It returns None if none is given."""
     from batchstudio.api import sources
     from batchstudio.api.runs import Run
     from batchstudio.history.runs import run_index
 
-    return Run(path) if run_index.is_run(pathlib.Path(path).expanduser()) else sources.open(path)
+    path, training = parsed.against, None
+    if path is None and parsed.policy is None:
+        return None
+    if isinstance(source, Run):
+        raise errors.Error(
+            f"{source.path} is a run. Give the deployment first, and the run as --against."
+        )
+    if path is not None:
+        is_run = run_index.is_run(pathlib.Path(path).expanduser())
+        training = Run(path) if is_run else sources.open(path)
+    return source.explain(env, against=training, policy=parsed.policy)
 
 
 def print_report(run: "Run", findings: "Sequence[Finding]", file: TextIO) -> None:

@@ -28,7 +28,7 @@ from batchstudio.trainers.launch import (
     new_report_file,
 )
 
-SUMMARY = "Run an unchanged mjlab or Brax training command, and say what is wrong with it."
+SUMMARY = "Run an unchanged training command, and say what is wrong with it."
 
 _EXAMPLE = "batchstudio run -- train Mjlab-Velocity-Flat-Unitree-Go1"
 _DISK_PATIENCE_SECONDS = 3.0

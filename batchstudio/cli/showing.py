@@ -6,7 +6,7 @@ import os
 import sys
 
 from batchstudio import errors
-from batchstudio.cli import arguments
+from batchstudio.cli import arguments, explain
 
 VIEW_SUMMARY = "Step a batch and show it."
 REPLAY_SUMMARY = "Scrub a recording, a whole run, or someone's rollout."
@@ -42,6 +42,7 @@ def add_replay_options(parser: arguments.Parser) -> None:
     parser.add_argument(
         "--ghost", metavar="B", help="a second recording or run, to lay over the first"
     )
+    explain.add_against(parser)
     arguments.add_window(parser)
 
 
@@ -53,10 +54,11 @@ def replay(parsed: argparse.Namespace) -> None:
 
     if isinstance(source, History):
         source.store.origin.models.nominal  # noqa: B018  (raises before JAX is loaded)
+    findings = explain.mismatches(parsed, source)
     from batchstudio.api.source_factory import SourceFactory
     from batchstudio.viewer.hosts import launch
 
-    launch.run(SourceFactory(source, ghost), launch.prepare(window))
+    launch.run(SourceFactory(source, ghost, findings), launch.prepare(window))
 
 
 def add_attach_options(parser: arguments.Parser) -> None:

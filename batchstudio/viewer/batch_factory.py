@@ -2,12 +2,12 @@
 
 import abc
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
 
-from batchstudio.analysis.checks.registry import LoggedRun
+from batchstudio.analysis.checks.registry import Finding, LoggedRun
 from batchstudio.analysis.compare import Comparison
 from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
@@ -24,6 +24,7 @@ class Playable(NamedTuple):
         trainer: The controls of the trainer, if the rows are a trainer's clips.
         clip: If the rows are a clip of a run, that clip.
         comparison: If the rows have a second history as their ghost, how that differs.
+        findings: What to list in place of the checks' own, such as a deployment's mismatches.
     """
 
     store: Store
@@ -31,6 +32,7 @@ class Playable(NamedTuple):
     trainer: TrainerControls | None = None
     clip: ClipFiles | None = None
     comparison: Comparison | None = None
+    findings: Sequence[Finding] | None = None
 
 
 class BatchFactory(abc.ABC):

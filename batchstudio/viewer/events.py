@@ -2,13 +2,14 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 from mujoco.studio import messages
 
+from batchstudio.analysis.checks.registry import Finding
 from batchstudio.analysis.compare import Comparison
 from batchstudio.history.runs.run_index import ClipFiles
 from batchstudio.history.store import Store
@@ -97,6 +98,7 @@ class Report(messages.Snapshot):
             first such branch. While a clip of an attached trainer's run is shown, that trainer.
         clip: If the rows are a clip of a run, that clip.
         comparison: If the rows have a second history as their ghost, how that differs.
+        findings: What to list in place of the checks' own, if anything.
     """
 
     model: mujoco.MjModel
@@ -120,6 +122,7 @@ class Report(messages.Snapshot):
     original: Playable | None
     clip: ClipFiles | None
     comparison: Comparison | None
+    findings: Sequence[Finding] | None
 
     @property
     def can_go_back(self) -> bool:

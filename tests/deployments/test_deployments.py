@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchstudio as bs
-from tests.deployments import cases, scoring, script, tune, writing
+from tests.deployments import cases, held, scoring, script, tune, writing
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,13 @@ def test_the_mistakes_are_named_and_the_correct_scripts_have_no_alarm(cache, row
     totals = scoring.Totals.of(verdicts.values())
     assert totals.mistakes >= 25 and totals.correct >= 17
     assert totals.passes, {name: each for name, each in verdicts.items() if not each.is_right}
+
+
+@pytest.mark.slow
+def test_a_delay_that_ends_within_a_call_has_its_true_length(cache):
+    (case,) = (each for each in held.CASES if each.script is held.TargetsOverASlowLink)
+    writing.write(cache, [case])
+    assert scoring.score(cache, case).is_right
 
 
 @pytest.mark.slow

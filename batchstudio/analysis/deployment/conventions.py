@@ -1,6 +1,7 @@
 """Holds a deployment's inputs and targets against the laws of training."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -58,7 +59,8 @@ def findings(pair: Pair, normalisers: Mapping[str, Normaliser]) -> Iterator[Find
         is_unsure = [r.form == fitting.UNEXPLAINED and r.law.index in misfits for r in targets]
         targets = [r.unchecked() if u else r for r, u in zip(targets, is_unsure, strict=True)]
     fits += targets
-    yield from differences.findings(fits, _timing(pair, calls, found), bool(normalisers))
+    lines = functools.partial(pair.lines, first_step=int(calls.own.steps[0]))
+    yield from differences.findings(fits, _timing(pair, calls, found), bool(normalisers), lines)
     yield from drives.findings(pair, meanings, found)
     yield from others
     yield from _left_out(pair, fits, calls)

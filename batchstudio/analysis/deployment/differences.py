@@ -4,16 +4,17 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from batchstudio.analysis.checks.evidence import Lines
 from batchstudio.analysis.checks.registry import FAULT, Finding
 from batchstudio.analysis.deployment import fitting, sentences
 from batchstudio.analysis.deployment.candidates import MISREADINGS, WRONG_ORDER
 from batchstudio.analysis.deployment.fitting import Fit
 from batchstudio.analysis.deployment.laws import Law
-from batchstudio.analysis.deployment.pair import mismatch
+from batchstudio.analysis.deployment.pair import mismatch, short
 from batchstudio.analysis.deployment.sentences import OF_JOINTS, SMOOTHING, Timing
 from batchstudio.analysis.meaning.quantities import ACTION, JOINT_POS
 
@@ -28,12 +29,16 @@ _SHIFTED = "offset", "default_pose"
 _VAGUE = fitting.CONSTANT, fitting.UNEXPLAINED, fitting.NOISY
 
 _Groups = dict[str, list[Fit]]
+_MakeLines = Callable[[str, Mapping[str, np.ndarray]], Lines]
 
 
-def findings(fits: Sequence[Fit], timing: Timing, is_normalised: bool) -> Iterator[Finding]:
+def findings(
+    fits: Sequence[Fit], timing: Timing, is_normalised: bool, lines: _MakeLines
+) -> Iterator[Finding]:
     """Yields one finding for each mistake, however many numbers it has changed.
 
-    `is_normalised` is whether the script normalises the observation itself.
+    `is_normalised` is whether the script normalises the observation itself. `lines` is
+    `Pair.lines`, for the rows of the fits.
     """
     groups: _Groups = collections.defaultdict(list)
     trained = {each.law.quantity for each in fits if not each.law.is_target}
@@ -59,10 +64,25 @@ def findings(fits: Sequence[Fit], timing: Timing, is_normalised: bool) -> Iterat
                 impact,
                 said.text,
                 said.severity,
+                [*_evidence(group, said.text, lines)],
                 training=said.training,
                 deployment=said.deployment,
                 inputs=sorted({each.law.index for each in group if not each.law.is_target}),
             )
+
+
+def _evidence(group: Sequence[Fit], text: str, lines: _MakeLines) -> Iterator[Lines]:
+    """Yields both sides of an input and a target: those that the text names, or else the worst."""
+
+    def rank(fit: Fit) -> tuple[bool, float]:
+        law = fit.law
+        return (short(law.part) if law.is_target else law.place) in text, fit.relative_miss
+
+    for is_target in (False, True):
+        known = [r for r in group if r.law.is_target == is_target and np.isfinite(r.trained).any()]
+        if worst := max(known, key=rank, default=None):
+            title = sentences.title(worst.law)
+            yield lines(title, {"the deployment": worst.values, "as in training": worst.trained})
 
 
 def _topics(fit: Fit, trained: set[str], timing: Timing) -> Iterator[str]:

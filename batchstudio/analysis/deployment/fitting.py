@@ -52,6 +52,7 @@ class Fit:
         form: `FITTED` if it is `offset + scale * column`. `CLOSE` is within training's noise.
         miss: The root mean square by which training's law misses it.
         values: The number in each row.
+        trained: What training would have made of the same state, or NaN where that is not known.
         smoothing: The weight of its last value, if that is all of its filter.
         amount: The steps by which a filter makes it late, or for which it is held; the side at
             which it is clipped, as a sign; the limit of its change; the degrees by which its
@@ -61,6 +62,7 @@ class Fit:
     law: Law
     form: str
     values: np.ndarray
+    trained: np.ndarray
     miss: float = 0.0
     column: Candidate | None = None
     scale: float = 1.0
@@ -73,7 +75,7 @@ class Fit:
     amount: float = 0.0
 
     def unchecked(self) -> "Fit":
-        return Fit(self.law, UNCHECKED, self.values)
+        return Fit(self.law, UNCHECKED, self.values, self.trained)
 
     @property
     def relative_miss(self) -> float:
@@ -185,7 +187,7 @@ class Fitter:
         in_place = table.is_exact & (self._positions == np.arange(len(laws))[:, None])
         votes = np.bincount(self._owners, (in_place * (1 + is_plain)).sum(axis=0))[self._owners]
         for at, law in enumerate(laws):
-            fit = Fit(law, UNEXPLAINED, seen[:, at], self._miss(law, seen[:, at]))
+            fit = self._unexplained(law, seen[:, at])
             if table.is_exact[at].any():
                 is_named = (self._names == law.quantity) & (self._parts == law.part)
                 costs = (
@@ -221,9 +223,13 @@ class Fitter:
             return np.full(len(self._values), np.nan)
         return law.offset + law.scale * self._values[:, own[min(at, len(own) - 1)]]
 
-    def _miss(self, law: Law, seen: np.ndarray) -> float:
-        """A sensor may be fresh or stale, so the better of the two counts."""
-        return min(_rms(seen - self._expected(law, at)) for at in range(2))
+    def _unexplained(self, law: Law, seen: np.ndarray) -> Fit:
+        # A sensor may be fresh or stale, so the better of the two counts.
+        miss = min(_rms(seen - self._expected(law, at)) for at in range(2))
+        trained = self._expected(law).clip(*law.span) if law.is_clipped else self._expected(law)
+        if law.smoothing:
+            trained = trained + law.smoothing * (earlier(seen, 1) - trained)
+        return Fit(law, UNEXPLAINED, seen, trained, miss)
 
     def _inexact(self, term: list[Fit], has_noise: bool) -> Iterator[Fit]:
         """Explains the rest of a term's numbers."""

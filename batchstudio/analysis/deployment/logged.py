@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks.evidence import Lines
 from batchstudio.analysis.checks.registry import FAULT, Finding, not_examined
 from batchstudio.analysis.deployment import models
 from batchstudio.analysis.deployment.pair import Pair, mismatch
@@ -87,13 +88,13 @@ def findings(pair: Pair) -> Iterator[Finding]:
     log = _LogFitter(pair, joints, has_velocities="joint_vel" in logged)
     yield from log.rate(pair.training.dt)
     # Each of these mistakes would show in the later tests too.
-    if found := [*_degrees(joints)] or [*log.wiring()]:
+    if found := [*_degrees(pair, joints)] or [*log.wiring()]:
         yield from found
         yield not_examined(
             "The gains were not examined, since the targets are not the joints' own."
         )
         return
-    yield from _far_targets(joints)
+    yield from _far_targets(pair, joints)
     yield from log.gains()
 
 
@@ -147,7 +148,7 @@ def _joints(pair: Pair) -> tuple[list[_Joint], list[str]]:
     return found, lacking
 
 
-def _degrees(joints: Sequence[_Joint]) -> Iterator[Finding]:
+def _degrees(pair: Pair, joints: Sequence[_Joint]) -> Iterator[Finding]:
     sizes = np.array([[np.nanmedian(np.abs(q)) for q in (j.target, j.position)] for j in joints])
     reach = np.array([np.abs(joint.targets).max() for joint in joints])
     ratio = sizes[:, 0].sum() / max(sizes[:, 1].sum(), 1e-9)
@@ -160,12 +161,13 @@ def _degrees(joints: Sequence[_Joint]) -> Iterator[Finding]:
             f"degrees. {_target_text(joint)} Send radians, or if only the log has degrees, end the "
             "names of those columns in _deg.",
             FAULT,
+            [_against_range(pair, joint)],
             training=joint.targets,
             deployment=np.nanmedian(joint.target),
         )
 
 
-def _far_targets(joints: Sequence[_Joint]) -> Iterator[Finding]:
+def _far_targets(pair: Pair, joints: Sequence[_Joint]) -> Iterator[Finding]:
     """The robot may sit or stand up for a while, so half of the rows must be outside."""
     beyond = np.array(
         [np.nanmedian(np.abs(joint.target - joint.target.clip(*joint.targets))) for joint in joints]
@@ -178,10 +180,16 @@ def _far_targets(joints: Sequence[_Joint]) -> Iterator[Finding]:
             f"Most targets of {listed(names)} are far outside those of training. "
             f"{_target_text(far[0])} Check the script's default pose, its action scale and its "
             "order of joints.",
+            shown=[_against_range(pair, far[0])],
             training=far[0].targets,
             deployment=np.nanmedian(far[0].target),
             names=names,
         )
+
+
+def _against_range(pair: Pair, joint: _Joint) -> Lines:
+    levels = {"training's highest": joint.targets[1], "training's lowest": joint.targets[0]}
+    return pair.lines(f"The target of {joint.name}", {"the log": joint.target}, levels=levels)
 
 
 def _target_text(joint: _Joint) -> str:
@@ -196,7 +204,7 @@ class _LogFitter:
     """Fits laws to the joints of a log."""
 
     def __init__(self, pair: Pair, joints: list[_Joint], has_velocities: bool) -> None:
-        rows = pair.deployment
+        self._pair, rows = pair, pair.deployment
         self._joints, self._dt, self._has_velocities = joints, rows.dt, has_velocities
         self._time = reading.floats(rows, "time")[:, 0, 0]
         self._targets = np.transpose([joint.target for joint in joints])
@@ -261,6 +269,7 @@ class _LogFitter:
                 f"follows that of {listed([names[to], *others])}. Check the order in which the "
                 "script sends the targets to the motors, and the names of the log's columns.",
                 FAULT,
+                [self._against_targets(first, to)],
                 training=[names[at] for at in moved],
                 deployment=[names[at] for at in moved.values()],
             )
@@ -271,10 +280,23 @@ class _LogFitter:
                 f"In training each joint moves towards its target. In the log, {listed(flipped)} "
                 "moved the opposite way. Check the direction of the motor and of its encoder.",
                 FAULT,
+                [self._against_targets(names.index(flipped[0]))],
                 training=1,
                 deployment=-1,
                 names=flipped,
             )
+
+    def _against_targets(self, at: int, *others: int) -> Lines:
+        joint = self._joints[at]
+        values = {"position": joint.position, "its own target": joint.target}
+        values |= {f"{self._joints[e].name}'s target": self._joints[e].target for e in others}
+        return self._pair.lines(f"The joint {joint.name}", values)
+
+    def _against_law(self, joint: _Joint) -> Lines:
+        kp, kd = np.mean(joint.kp), np.mean(joint.kd)
+        trained = kp * (joint.target - joint.position) - kd * joint.velocity
+        values = {"the log": joint.torque, "with training's gains": trained}
+        return self._pair.lines(f"The torque of {joint.name}", values)
 
     def _followed(self, at: int) -> tuple[int, int] | None:
         """Returns the target that a joint follows and its sign, unless its own may be that."""
@@ -348,6 +370,7 @@ class _LogFitter:
             f"Training gives {worst.joint.name} kp {kp} and kd {kd}, and the log's torques follow "
             f"kp {worst.kp:.3g}{own_kd}.{also} Send training's {' and '.join(which)} to the "
             "motors, and check that the torques are logged at the joint, in N m.",
+            shown=[self._against_law(worst.joint)],
             training=np.mean(worst.joint.kp if is_kp else worst.joint.kd),
             deployment=worst.kp if is_kp else worst.kd,
             names=names,

@@ -4,20 +4,29 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import mujoco
+import numpy as np
 
 from batchstudio.analysis import skeleton
+from batchstudio.analysis.checks import evidence
 from batchstudio.analysis.checks.registry import WARNING, Finding
 from batchstudio.history.base_history import BaseHistory
 from batchstudio.history.schema import labels
 
 MISMATCH = "mismatch"
+# In so many steps, a delay of one can still be seen.
+_SHOWN_STEPS = 50
 
 
 def mismatch(
-    topic: str, impact: float, text: str, severity: str = WARNING, **values: object
+    topic: str,
+    impact: float,
+    text: str,
+    severity: str = WARNING,
+    shown: Sequence[evidence.Lines] = (),
+    **values: object,
 ) -> Finding:
     """Returns one difference.
 
@@ -26,10 +35,14 @@ def mismatch(
         impact: How likely it is to matter, from 0 for hardly to 1 for a sure fall.
         text: Both sides' values, and what to do.
         severity: `fault` is for a wrong convention, which no one chooses.
+        shown: What `Pair.lines` has made for the window.
         **values: The numbers of the text. Both sides' are `training` and `deployment`.
     """
     values["impact"] = round(float(impact), 3)
-    return Finding(MISMATCH, severity, text, values=values, title="Not as in training", topic=topic)
+    title = "Not as in training"
+    return Finding(
+        MISMATCH, severity, text, values=values, title=title, topic=topic, evidence=shown
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,6 +84,29 @@ class Pair:
             for model in (self.own_model, self.trained_model)
         )
         return matched(trained, own)
+
+    def lines(
+        self,
+        title: str,
+        values: Mapping[str, np.ndarray],
+        first_step: int | None = None,
+        levels: Mapping[str, float] | None = None,
+    ) -> evidence.Lines:
+        """Returns some lines of the deployment, around the step at which the first two differ most.
+
+        They begin at `first_step`, or else with the deployment's rows.
+        """
+        steps = self.deployment.steps
+        padded = np.full((len(values), len(steps)), np.nan)
+        start = 0 if first_step is None else steps.index(first_step)
+        for line, own in zip(padded, values.values(), strict=True):
+            line[start : start + len(own)] = own
+        # Where no difference is known, a row that has a value counts.
+        sizes = np.nan_to_num(np.ptp(padded[:2], axis=0)) + np.isfinite(padded[0])
+        named = dict(zip(values, padded, strict=True))
+        return evidence.lines(
+            self.deployment, sizes.argmax(), 0, title, named, levels, _SHOWN_STEPS
+        )
 
 
 def matched(first: dict[int, str], second: dict[int, str]) -> dict[int, int]:

@@ -239,6 +239,7 @@ class _Trial:
             raise _CannotRun("it has a memory, and the rows do not show when that was empty.")
         first = int(begins.argmax()) if network.memory else 0
         window = slice(first, first + _MAX_ROWS + 1)
+        self._first_action_step = rows.steps[first] + 1
         self._obs = {n: reading.floats(rows, c)[window, 0][:-1] for n, c in self.channels.items()}
         self._given, self._begins = reading.floats(rows, "action")[window, 0][1:], begins[window]
         self._is_usable = np.isfinite(np.hstack([*self._obs.values(), self._given]).sum(axis=1))
@@ -364,12 +365,15 @@ class _Trial:
         row, index = np.unravel_index(np.nan_to_num(misses).argmax(), misses.shape)
         trained, own, miss = wanted[row, index], self._given[row, index], self._miss(wanted)
         least = 0.5 if severity == FAULT else 0.1
+        of_training = np.where(self._is_usable, wanted[:, index], np.nan)
+        sides = {"the deployment": self._given[:, index], "training's policy": of_training}
         return mismatch(
             f"policy/{topic}",
             least + (0.95 - least) * min(miss, 1),
             f"{text} The actions differ by {miss:.0%}: where training's policy gives "
             f"{trained:.3g} for action[{index}], the deployment's gave {own:.3g}.",
             severity,
+            [self._pair.lines(f"action[{index}]", sides, self._first_action_step)],
             training=trained,
             deployment=own,
             file=str(self.network.path),

@@ -105,6 +105,13 @@ def subject(laws: Sequence[Law]) -> str:
     return joined(parts)
 
 
+def title(law: Law) -> str:
+    """Returns a heading such as `obs[9]: hip's position`."""
+    if law.is_target:
+        return f"The {'change of the ' * bool(law.added_to)}target of {short(law.part)}"
+    return f"{law.place}: {_number(law)}"
+
+
 def _term(quantity: str) -> str:
     name, _, misreading = quantity.partition(":")
     words = _TERMS.get(name, name)

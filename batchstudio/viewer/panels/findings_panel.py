@@ -7,6 +7,7 @@ import numpy as np
 
 from batchstudio import errors
 from batchstudio.analysis.checks import examination, run_examination
+from batchstudio.analysis.checks.evidence import Lines
 from batchstudio.analysis.checks.registry import NOTE, SEVERITIES, Finding
 from batchstudio.analysis.wording import counted
 from batchstudio.base import validation
@@ -88,13 +89,13 @@ class FindingsPanel:
         self.problem = ""
         self._frames_drawn = 0
         self._added_overlay: str | None = None
-        # While an incident is being opened: the env and step at which the window waits.
+        # Until the first finding is shown by itself: the env and step at which the window waits.
         self._waiting_at: tuple[int, int] | None = None
         self._has_arrived = False
         self._followed: Finding | None = None
 
-    def open_incident(self) -> None:
-        """Goes to an incident's step, and later, in `update`, to its first finding."""
+    def open_on_first(self) -> None:
+        """Goes to the last step, which is an incident's, and in `update` to the first finding."""
         controls = self._controls
         clip, ids = controls.report.clip, controls.store.env_ids
         position = int(np.searchsorted(ids, clip.envs[0])) if clip else controls.selected
@@ -127,7 +128,10 @@ class FindingsPanel:
         position = controls.selected
         if finding.env is not None and finding.env in ids:
             position = int(np.searchsorted(ids, finding.env))
-        controls.jump(position, finding.step if finding.step in controls.report.steps else None)
+        step, lines = finding.step, [e for e in finding.exhibits if isinstance(e, Lines)]
+        if step is None and lines and controls.report.step not in lines[0].steps:
+            step = lines[0].steps[len(lines[0].steps) // 2]
+        controls.jump(position, step if step in controls.report.steps else None)
         self._show_evidence(finding)
 
     def click(self, finding: Finding) -> None:
@@ -147,7 +151,7 @@ class FindingsPanel:
 
     def draw(self, ui: Widgets) -> None:
         controls = self._controls
-        if controls.num_envs > 1:
+        if controls.num_envs > 1 and controls.report.findings is None:
             self.only_selected = ui.checkbox("only", "Only the selected env", self.only_selected)
         self._frames_drawn += 1
         if self._frames_drawn > _DOCKING_FRAMES:
@@ -157,7 +161,7 @@ class FindingsPanel:
         ui.text(examined.steps, widgets.MUTED)
         if self.query.busy or not (examined.is_complete or self.query.problem):
             ui.hint("Stopped" if self.query.is_stopped else "Looking...")
-        elif not controls.is_paused:
+        elif not (controls.is_paused or controls.store.fixed):
             ui.hint("Pause for newer")
             ui.tip("Pause to examine the newest steps.")
         widgets.progress_bar(ui, "findings", self.query)
@@ -189,6 +193,10 @@ class FindingsPanel:
 
     def _examine(self, env: int | None) -> None:
         controls, among = self._controls, self._controls.readable
+        if (given := controls.report.findings) is not None:
+            steps = f"Steps {span(controls.store.steps)}"
+            self.examined = Examined(steps, findings=list(given), is_complete=True)
+            return
         of_rows = examination.Examination(controls.history, env, among)
         scope = ""
         if env is None and among is not None and len(among) < controls.num_envs:

@@ -22,9 +22,10 @@ from batchstudio.viewer.panels.run_lanes import Lanes
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Widgets
 
-HEIGHT_EMS = 13.4
-# The lanes and their marks take at least this height, and all that the timeline leaves.
-_LANES_EMS, _TIMELINE_EMS = 11.2, 4.9
+HEIGHTS_EMS = _OF_INCIDENTS, _OF_RUN = 7.2, 13.4
+"""A folder of incidents has no curves, and needs less room than a run."""
+# The lanes and their marks take all the height that these two leave.
+_BUTTONS_EMS, _TIMELINE_EMS = 2.2, 4.9
 _MAX_CURVES = 8
 _POLL_SECONDS = 2.0
 # A click this near to a sag is meant for it.
@@ -40,6 +41,7 @@ class RunStrip:
 
     Attributes:
         run: The run.
+        height_ems: The least height of the strip.
         index: What the run had when it was last read.
         findings: What `explain` says of the run, once that is known.
         finding: The finding whose mark is highlighted, if any.
@@ -55,6 +57,7 @@ class RunStrip:
         """`ask` takes an action that replaces the rows on show, once the user has agreed."""
         self._viewer, self._ask = viewer, ask
         self.run = run
+        self.height_ems = _OF_RUN if run_folder.is_marked(run.reader.path) else _OF_INCIDENTS
         self._runs = [run, run.ghost] if isinstance(run, RunPair) else [run]
         self._run_names = run.names if isinstance(run, RunPair) else []
         self.query: BackgroundQuery[list[RunIndex]] = BackgroundQuery()
@@ -137,8 +140,8 @@ class RunStrip:
     def draw(self, ui: Widgets, report: Report) -> None:
         self._draw_buttons(ui, report)
         spare = ui.imgui.GetContentRegionAvail().y / ui.em - _TIMELINE_EMS
-        area, paint, names = ui.area("run", max(spare, _LANES_EMS)), ui.painter(), self.names
-        ink = ui.text_colour
+        area = ui.area("run", max(spare, self.height_ems - _BUTTONS_EMS))
+        paint, names, ink = ui.painter(), self.names, ui.text_colour
         key = area.rect, ui.em, ink, self._contents, names, self.findings
         if self.lanes is None or self._lanes_key != key:
             self._lanes_key = key

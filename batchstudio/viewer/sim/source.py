@@ -142,6 +142,7 @@ class Source(plugin.SimPlugin, batch_source.BatchSource):
                 original=self._original,
                 clip=self._playable.clip,
                 comparison=self._playable.comparison,
+                findings=self._playable.findings,
             )
         )
         poses = self._poses

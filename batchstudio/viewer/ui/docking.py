@@ -198,16 +198,16 @@ class _Console(logging.Handler):
             ui.imgui.SetScrollHereY(1.0)
 
 
-def make_room_for_run(ui: Widgets, is_needed: bool) -> None:
-    """Resizes the dock of the Timeline panel, which is being drawn, to have a run's strip or not.
+def make_room_for_run(ui: Widgets, strip_ems: float) -> None:
+    """Resizes the dock of the Timeline panel, which is being drawn, for a run's strip or for none.
 
     A size that the user has chosen is kept, if the panel fits in it.
     """
     imgui, size = ui.imgui, ui.imgui.GetWindowSize()
-    with_run = (TIMELINE_EMS + run_strip.HEIGHT_EMS) * ui.em
-    must_change = size.y < with_run - 1 if is_needed else abs(size.y - with_run) < 2
-    if must_change and imgui.IsWindowDocked():
-        height = with_run if is_needed else TIMELINE_EMS * ui.em
+    height, *ours = ((TIMELINE_EMS + each) * ui.em for each in (strip_ems, *run_strip.HEIGHTS_EMS))
+    is_chosen = all(abs(size.y - each) >= 2 for each in ours)
+    fits = size.y >= height - 1 or not strip_ems
+    if abs(size.y - height) >= 2 and not (is_chosen and fits) and imgui.IsWindowDocked():
         imgui.DockBuilderSetNodeSize(imgui.GetWindowDockID(), imgui.Vec2(size.x, height))
 
 

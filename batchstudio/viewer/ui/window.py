@@ -98,8 +98,8 @@ class Panels:
             self._instances[name] = PANELS[name].draws(self._controls)
         return self._instances[name]
 
-    def open_incident(self) -> None:
-        self[_FINDINGS].open_incident()
+    def open_on_first_finding(self) -> None:
+        self[_FINDINGS].open_on_first()
         self.raised.append(_FINDINGS)
 
     def update(self) -> None:
@@ -168,7 +168,7 @@ class Window(plugin.ViewerPlugin):
         self._jump: JumpEvent | None = None
         # It is kept while a branch is shown or is being compiled.
         self._trainer: TrainerControls | None = None
-        self._opened_incident: Store | None = None
+        self._opened_on_finding: Store | None = None
 
     @messages.handler(priority=messages.Priority.CRITICAL)
     def _on_init(self, _: plugin.ViewerInitEvent) -> None:
@@ -351,10 +351,10 @@ class Window(plugin.ViewerPlugin):
             self._jump = None
         if self._run_strip is not None:
             self._run_strip.update(controls.report)
-        is_new = controls.store is not self._opened_incident
-        if is_ready and is_new and controls.store.origin.incident:
-            self._opened_incident = controls.store
-            panels.open_incident()
+        is_new = controls.store is not self._opened_on_finding
+        if is_ready and is_new and (controls.store.origin.incident or controls.report.findings):
+            self._opened_on_finding = controls.store
+            panels.open_on_first_finding()
         panels.update()
 
     def _raise_panel(self, panels: Panels) -> None:
@@ -379,7 +379,8 @@ class Window(plugin.ViewerPlugin):
     def _draw(self, name: str) -> None:
         if self._parts is not None:
             if name == docking.TIMELINE and self._frames < _SETTLING_FRAMES:
-                docking.make_room_for_run(self._ui, is_needed=self._run is not None)
+                strip = self._run_strip
+                docking.make_room_for_run(self._ui, strip.height_ems if strip else 0.0)
             self._parts.panels.draw(name, self._ui)
 
     def _screen(self) -> Screen:

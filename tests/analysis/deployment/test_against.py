@@ -72,6 +72,26 @@ def test_the_chapter_goes_as_it_is_written(chapter, capsys, monkeypatch):
     assert "The command in obs[6:9] was not checked" in capsys.readouterr().err
 
 
+def test_the_window_opens_on_the_swapped_joint_beside_the_right_one(folder, show, monkeypatch):
+    path, opened = record(folder)[0], []
+    monkeypatch.setattr("batchstudio.viewer.hosts.launch.run", lambda own, _: opened.append(own))
+    against = ["--against", str(folder / "training.zip"), "--viewer", "web"]
+    assert call(["batchstudio", "replay", str(path), *against]) == 0
+    window, history = show(opened[0]), bs.open(path)
+    panels = window._window._parts.panels
+    window.until(lambda: panels["batchstudio.plots"].exhibits)
+    finding = panels["batchstudio.findings"].chosen
+    assert finding == alarms(history, folder)[0] and "roll_fl's position" in finding.text
+    curves = panels["batchstudio.plots"].exhibits[0].curves
+    window.until(lambda: window.report.step in curves.steps)
+    model, qpos = history.frame(0).model, history.read("qpos", steps=curves.steps)[:, 0]
+    for line, joint in zip(curves.series, ("roll_fr", "roll_fl"), strict=True):
+        angles = qpos[:, model.joint(joint).qposadr[0]]
+        np.testing.assert_allclose(line.values, angles, atol=1e-4)
+    with pytest.raises(bs.Error, match="rows that stay as they are"):
+        bs.view(bs.Simulation("cartpole", num_envs=2), findings=[finding])
+
+
 REVERSE = """
 joint = model.joint("hip_fl")
 joint.axis, joint.range = -joint.axis, -joint.range[::-1]

@@ -80,7 +80,11 @@ def test_a_gain(found, gain, value, every):
 
 
 def test_the_gain_of_one_joint(found):
-    assert only(found(kp=np.where(OWN == 3, 15, KP)), "gain/kp").values["names"] == ["knee_fr"]
+    finding = only(found(kp=np.where(OWN == 3, 15, KP)), "gain/kp")
+    assert finding.values["names"] == ["knee_fr"]
+    (torques,) = finding.exhibits
+    assert "knee_fr" in torques.title
+    assert np.std(torques.values["the log"]) < 0.7 * np.std(torques.values["with training's gains"])
 
 
 @pytest.mark.parametrize(("hold", "every"), [(2, 1), (8, 1), (5, 2), (6, 4), (1, 1)])
@@ -94,6 +98,7 @@ def test_swapped_legs_and_a_reversed_motor(found, without):
     swap = only(found(order=SWAPPED, without=without), "target/order")
     assert swap.values["training"] == JOINTS[:4]
     assert swap.values["deployment"] == [JOINTS[at] for at in SWAPPED[:4]]
+    assert [*swap.exhibits[0].values][2] == f"{JOINTS[SWAPPED[0]]}'s target"
     sign = only(found(sign=np.where(OWN == 5, -1, 1), without=without), "target/sign")
     assert sign.values["names"] == ["knee_hl"]
 
@@ -102,6 +107,8 @@ def test_targets_in_degrees_or_around_another_pose(found):
     only(found(unit=180 / np.pi), "target/units")
     far = only(found(home=np.where(OWN == 1, 0, HOME)), "target/range")
     assert far.values["names"] == ["knee_fl"]
+    (shown,) = far.exhibits
+    assert np.median(shown.values["the log"]) > shown.levels["training's highest"]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,10 @@ def test_other_weights_are_a_finding_and_half_precision_is_not(tmp_path):
     (found,) = policy.findings(pair := deployed(seed=1), path)
     assert (found.topic, found.severity) == ("policy/weights", "warning")
     assert found.values["deployment"] in pair.deployment.read("action")
+    (shown,) = found.exhibits
+    index = int(shown.title.strip("action[]"))
+    of_scripts = (each.deployment.read("action")[1:, 0, index] for each in (pair, deployed()))
+    np.testing.assert_allclose([e[1:] for e in shown.values.values()], [*of_scripts], atol=1e-5)
     assert keys(deployed(inside=lambda obs: normalised(obs).astype(np.float16)), path) == []
 
 

@@ -64,6 +64,9 @@ def test_a_folder_of_incidents_opens_as_a_run(show, tmp_path):
     window = show(bs.Run(tmp_path))
     window.until(lambda: len(window.controls.run.index.clips) == 2)
     assert window.controls.selected_env == 7
+    window.frame(5)
+    # It has no curves to make room for.
+    assert window.controls.run.lanes.bottom - window.controls.run.lanes.top < 50
     window.controls.go_to_clip(1)
     wait_for_clip(window, 50)
     assert window.controls.selected_env == 2
