@@ -75,7 +75,9 @@ class History(BaseHistory):
         """
         if against is None:
             if policy is not None:
-                raise errors.Error("A policy is only checked against its training. Give that too.")
+                raise errors.Error(
+                    "A policy is only checked against its training. Give that too, as --against."
+                )
             return Examination(self, env).findings()
         from batchstudio.analysis.deployment import against as comparison
 

@@ -30,6 +30,7 @@ class Lines:
         values: Each line's value at each of them, or NaN. The most important line is the first.
         levels: The constants to hold them against, such as limits.
         is_logarithmic: Whether to draw them on a logarithmic scale.
+        focus: The step that shows most, if one does.
     """
 
     title: str
@@ -38,6 +39,7 @@ class Lines:
     values: Mapping[str, np.ndarray]
     levels: Mapping[str, float] = dataclasses.field(default_factory=dict)
     is_logarithmic: bool = False
+    focus: int | None = None
 
 
 class EnvValues(NamedTuple):
@@ -83,6 +85,7 @@ def lines(
         history.steps[rows],
         {name: each[rows].astype(float) for name, each in values.items()},
         {name: float(each) for name, each in (levels or {}).items() if np.isfinite(each)},
+        focus=history.steps[row],
     )
 
 

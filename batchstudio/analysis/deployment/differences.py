@@ -72,11 +72,12 @@ def findings(
 
 
 def _evidence(group: Sequence[Fit], text: str, lines: _MakeLines) -> Iterator[Lines]:
-    """Yields both sides of an input and a target: those that the text names, or else the worst."""
+    """Yields both sides of an input and a target: the first in the text, or else the worst."""
 
-    def rank(fit: Fit) -> tuple[bool, float]:
-        law = fit.law
-        return (short(law.part) if law.is_target else law.place) in text, fit.relative_miss
+    def rank(fit: Fit) -> tuple[bool, float, float]:
+        name = short(fit.law.part) if fit.law.is_target else sentences.what(fit.law)
+        place = text.find(name) if name in text else math.inf
+        return fit.law.place in text, -place, fit.relative_miss
 
     for is_target in (False, True):
         known = [r for r in group if r.law.is_target == is_target and np.isfinite(r.trained).any()]

@@ -292,8 +292,10 @@ class _LogFitter:
         values |= {f"{self._joints[e].name}'s target": self._joints[e].target for e in others}
         return self._pair.lines(f"The joint {joint.name}", values)
 
-    def _against_law(self, joint: _Joint) -> Lines:
-        kp, kd = np.mean(joint.kp), np.mean(joint.kd)
+    def _against_law(self, gains: _Gains) -> Lines:
+        """Of training's gains, it takes those that are nearest to the log's."""
+        joint = gains.joint
+        kp, kd = np.clip(gains.kp, *joint.kp), np.clip(gains.kd, *joint.kd)
         trained = kp * (joint.target - joint.position) - kd * joint.velocity
         values = {"the log": joint.torque, "with training's gains": trained}
         return self._pair.lines(f"The torque of {joint.name}", values)
@@ -370,7 +372,7 @@ class _LogFitter:
             f"Training gives {worst.joint.name} kp {kp} and kd {kd}, and the log's torques follow "
             f"kp {worst.kp:.3g}{own_kd}.{also} Send training's {' and '.join(which)} to the "
             "motors, and check that the torques are logged at the joint, in N m.",
-            shown=[self._against_law(worst.joint)],
+            shown=[self._against_law(worst)],
             training=np.mean(worst.joint.kp if is_kp else worst.joint.kd),
             deployment=worst.kp if is_kp else worst.kd,
             names=names,

@@ -109,7 +109,7 @@ def title(law: Law) -> str:
     """Returns a heading such as `obs[9]: hip's position`."""
     if law.is_target:
         return f"The {'change of the ' * bool(law.added_to)}target of {short(law.part)}"
-    return f"{law.place}: {_number(law)}"
+    return f"{law.place}: {what(law)}"
 
 
 def _term(quantity: str) -> str:
@@ -118,14 +118,15 @@ def _term(quantity: str) -> str:
     return f"{words}, {MISREADINGS[misreading]}" if misreading else words
 
 
-def _number(of: Law | Candidate) -> str:
+def what(of: Law | Candidate) -> str:
+    """Returns what one number holds, such as `hip's position`."""
     if of.quantity in OF_JOINTS:
         return f"{short(of.part)}'s {OF_JOINTS[of.quantity]}"
     return _term(of.quantity) + f" ({of.part})" * bool(of.part)
 
 
 def _placed(law: Law) -> str:
-    return subject([law]) if law.is_target else f"{_number(law)} in {law.place}"
+    return subject([law]) if law.is_target else f"{what(law)} in {law.place}"
 
 
 def _is_nearby(quantity: str, law: Law) -> bool:
@@ -208,7 +209,7 @@ class _Mistake:
         orders = [[n for n, _ in itertools.groupby(filter(None, each))] for each in (trained, own)]
         by_frame = [len(each) >= 1.5 * len({*each}) for each in orders]
         there = _placed(first.law) if first.law.quantity else f"something else in {first.law.place}"
-        text = f"Training has {there}, and the deployment has {_number(_held(first))}. "
+        text = f"Training has {there}, and the deployment has {what(_held(first))}. "
         if by_frame[0] != by_frame[1]:
             ways = "term by term, with all frames of a term together", "frame by frame"
             text += (
@@ -242,7 +243,7 @@ class _Mistake:
             verdict = "repeats one frame, as if its buffer held the same array several times"
         ages = [", ".join(map(str, each)) for each in (trained, own)]
         text = (
-            f"The history {verdict}. The frames of {_number(law)} are {ages[0]} steps old in "
+            f"The history {verdict}. The frames of {what(law)} are {ages[0]} steps old in "
             f"training, and {ages[1]} in the deployment. That shows in {self._subject}."
         )
         return Said(text, trained, own, FAULT)

@@ -128,9 +128,8 @@ class FindingsPanel:
         position = controls.selected
         if finding.env is not None and finding.env in ids:
             position = int(np.searchsorted(ids, finding.env))
-        step, lines = finding.step, [e for e in finding.exhibits if isinstance(e, Lines)]
-        if step is None and lines and controls.report.step not in lines[0].steps:
-            step = lines[0].steps[len(lines[0].steps) // 2]
+        foci = (each.focus for each in finding.exhibits if isinstance(each, Lines))
+        step = next(foci, None) if finding.step is None else finding.step
         controls.jump(position, step if step in controls.report.steps else None)
         self._show_evidence(finding)
 
@@ -195,7 +194,8 @@ class FindingsPanel:
         controls, among = self._controls, self._controls.readable
         if (given := controls.report.findings) is not None:
             steps = f"Steps {span(controls.store.steps)}"
-            self.examined = Examined(steps, findings=list(given), is_complete=True)
+            scope = "These are the findings of --against, or of findings=. No other check has run."
+            self.examined = Examined(steps, scope, list(given), is_complete=True)
             return
         of_rows = examination.Examination(controls.history, env, among)
         scope = ""

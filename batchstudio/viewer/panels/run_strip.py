@@ -22,7 +22,7 @@ from batchstudio.viewer.panels.run_lanes import Lanes
 from batchstudio.viewer.ui import widgets
 from batchstudio.viewer.ui.widgets import Area, Widgets
 
-HEIGHTS_EMS = _OF_INCIDENTS, _OF_RUN = 7.2, 13.4
+HEIGHTS_EMS = _OF_INCIDENTS, _OF_RUN = 7.6, 13.4
 """A folder of incidents has no curves, and needs less room than a run."""
 # The lanes and their marks take all the height that these two leave.
 _BUTTONS_EMS, _TIMELINE_EMS = 2.2, 4.9
@@ -152,8 +152,8 @@ class RunStrip:
             x = lanes.x_of(report.step)
             paint.box((x, lanes.top), (x + 1, lanes.bottom), widgets.faded(ink, 0.7))
         if self.query.result is not None and not self._offered:
-            text = "The run has no point yet." if self.index.is_live else "The run has no curves."
-            paint.text((lanes.left + ui.em / 2, lanes.top + ui.em / 3), text, widgets.MUTED)
+            text = "No curves yet." if self.index.is_live else "No curves."
+            paint.text((area.x + ui.em / 2, lanes.top + ui.em / 3), text, widgets.MUTED)
         if area.hovered or area.pressed:
             self._follow_mouse(ui, area, lanes)
         if not area.pressed:

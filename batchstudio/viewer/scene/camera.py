@@ -111,7 +111,8 @@ class Camera:
             self._last_target = target
         if np.linalg.norm(target - self._last_target) > slack:
             self._last_target = target
-            if screen.off_centre(self.project(target[None], screen))[0] > 0.85:
+            # A move that is under way would end where the target no longer is.
+            if self._is_gliding or screen.off_centre(self.project(target[None], screen))[0] > 0.85:
                 self.centre(target, screen)
 
     def centre_after_zoom(self, target: np.ndarray, screen: Screen) -> None:
@@ -127,11 +128,14 @@ class Camera:
 
     def glide(self, seconds: float) -> None:
         """Advances the smooth move that `centre` started by `seconds`."""
-        camera = self._viewer.camera
-        if np.linalg.norm(self._remaining_move) > 0.002 * camera.distance:
+        if self._is_gliding:
             move = self._remaining_move * -math.expm1(-seconds / _GLIDE_SECONDS)
-            camera.lookat[:] += move
+            self._viewer.camera.lookat[:] += move
             self._remaining_move -= move
+
+    @property
+    def _is_gliding(self) -> bool:
+        return bool(np.linalg.norm(self._remaining_move) > 0.002 * self._viewer.camera.distance)
 
     def _placement(self) -> list[float]:
         camera = self._viewer.camera

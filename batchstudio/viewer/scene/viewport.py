@@ -150,8 +150,12 @@ class Viewport:
         is_kept = scene == self.framed_for if self._is_first else layout == self._framed_layout
         # A close-up that goes on keeps only its angles, since a banner may have come or gone.
         turns = not (is_kept and self._is_first and is_alone)
+        is_new_clip = self._is_first and controls.report.clip is not None
         self._is_first, self.framed_for, self._framed_layout = False, scene, layout
         if is_kept and turns and not self._camera.has_lost_its_fit(screen):
+            # A robot that has no cell is somewhere else in each clip.
+            if is_new_clip and (grid.nsim == 1 or footprint.is_terrain) and robot_top is not None:
+                self._camera.centre(robot_top - [0, 0, footprint.subject_height / 2], screen)
             return
         if not is_near or robot_top is None:
             height = footprint.height + 1.5 * anatomy.body_size(model)

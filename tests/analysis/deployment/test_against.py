@@ -83,7 +83,8 @@ def test_the_window_opens_on_the_swapped_joint_beside_the_right_one(folder, show
     finding = panels["batchstudio.findings"].chosen
     assert finding == alarms(history, folder)[0] and "roll_fl's position" in finding.text
     curves = panels["batchstudio.plots"].exhibits[0].curves
-    window.until(lambda: window.report.step in curves.steps)
+    gaps = np.abs(curves.series[0].values - curves.series[1].values)
+    window.until(lambda: window.report.step == curves.steps[gaps.argmax()])
     model, qpos = history.frame(0).model, history.read("qpos", steps=curves.steps)[:, 0]
     for line, joint in zip(curves.series, ("roll_fr", "roll_fl"), strict=True):
         angles = qpos[:, model.joint(joint).qposadr[0]]

@@ -17,7 +17,7 @@ from batchstudio.history.runs.run_index import ClipFiles, RunIndex
 from batchstudio.link.trainer_controls import Mode
 from batchstudio.viewer.panels import run_chart
 from batchstudio.viewer.ui.widgets import Widgets
-from tests.support import logged
+from tests.support import logged, walker
 
 
 def wait_for_clip(window, step):
@@ -70,6 +70,25 @@ def test_a_folder_of_incidents_opens_as_a_run(show, tmp_path):
     window.controls.go_to_clip(1)
     wait_for_clip(window, 50)
     assert window.controls.selected_env == 2
+
+
+def test_the_camera_goes_to_the_robot_of_each_incident(show, tmp_path):
+    model = walker.model()
+    with bs.Probe(model, history=0.4, dt=0.02, incidents=tmp_path) as probe:
+        for step in range(60):
+            qpos, reward = np.tile(model.qpos0, (2, 1)), np.ones(2)
+            qpos[:, 0] = 0, 5
+            reward[[step == 20, step == 50]] = np.nan
+            probe.record({"qpos": qpos}, reward=reward)
+    window = show(bs.Run(tmp_path))
+    window.until(lambda: len(window.controls.run.index.clips) == 2)
+    for step, by in ((50, 1), (20, -1)):
+        window.controls.go_to_clip(by)
+        wait_for_clip(window, step)
+        window.until(lambda step=step: window.report.step == step)
+        window.frame(90)
+        middle = window.pixel_of(0, window.report.cells[0].ground_point)
+        assert window._window._screen().off_centre(middle) < 0.85
 
 
 def test_attach_shows_the_run_so_far_and_comes_back_to_the_trainer(show, tmp_path):
