@@ -100,7 +100,8 @@ def _causes(
 def _example(history: BaseHistory, values: np.ndarray, among: np.ndarray, steps: np.ndarray) -> int:
     """Returns the env with the highest value, of those whose fall can be watched if any can."""
     has_lead = (steps - history.steps.start) * history.dt >= evidence.LEAD_SECONDS
-    return int(np.lexsort((np.nan_to_num(values, nan=-np.inf), has_lead, among))[-1])
+    known = np.where(np.isfinite(values), values, -np.inf)
+    return int(np.lexsort((known, has_lead, among))[-1])
 
 
 def _separation(values: np.ndarray, group: np.ndarray) -> float:

@@ -225,8 +225,9 @@ class Fitter:
 
     def _unexplained(self, law: Law, seen: np.ndarray) -> Fit:
         # A sensor may be fresh or stale, so the better of the two counts.
-        miss = min(_rms(seen - self._expected(law, at)) for at in range(2))
-        trained = self._expected(law).clip(*law.span) if law.is_clipped else self._expected(law)
+        own, other = (self._expected(law, at) for at in range(2))
+        miss = min(_rms(seen - own), _rms(seen - other))
+        trained = own.clip(*law.span) if law.is_clipped else own
         if law.smoothing:
             trained = trained + law.smoothing * (earlier(seen, 1) - trained)
         return Fit(law, UNEXPLAINED, seen, trained, miss)
